@@ -1,0 +1,1 @@
+"""Fuse federated models whose parameters do not line up."""

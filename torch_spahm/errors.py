@@ -1,0 +1,15 @@
+"""The errors and warnings that callers may want to catch."""
+
+__all__ = ["ConvergenceWarning", "FormatError", "InputError"]
+
+
+class InputError(ValueError):
+    """A value that cannot be used. The message names the client, if any, and the cause."""
+
+
+class FormatError(InputError):
+    """A file that is damaged, of another kind, or written by a newer release."""
+
+
+class ConvergenceWarning(UserWarning):
+    """An iteration stopped at its limit. The message names the argument that raises it."""
