@@ -1,0 +1,134 @@
+"""Turning what the user passed into checked float64 tensors."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_spahm.errors import InputError
+
+MAX_CLIENTS = 1_000_000
+MAX_ATOMS_PER_CLIENT = 10_000
+MAX_VALUES = 2**28
+MAX_MAGNITUDE = 1e60
+
+
+def read_clients(local_atoms: Iterable[Any]) -> list[Tensor]:
+    """Return one (L_j, D) tensor a client, sharing the user's memory where it can."""
+    if isinstance(local_atoms, Mapping | str | bytes) or not isinstance(local_atoms, Iterable):
+        raise TypeError(
+            "Expected a sequence with one (atoms, columns) array for each client, "
+            f"got {type(local_atoms).__name__}."
+        )
+    clients = []
+    for index, atoms in enumerate(local_atoms):
+        if index == MAX_CLIENTS:
+            raise InputError(f"Got more clients than the limit of {MAX_CLIENTS:,}.")
+        clients.append(read_atoms(atoms, f"Client {index}"))
+    if not clients:
+        raise InputError("Expected at least one client, got no clients.")
+
+    widths = [(index, atoms.shape[1]) for index, atoms in enumerate(clients) if len(atoms)]
+    first, width = widths[0] if widths else (0, max(atoms.shape[1] for atoms in clients))
+    for index, other in widths:
+        if other != width:
+            raise InputError(
+                f"Client {index}: expected atoms of width {width}, as client {first} has, "
+                f"got width {other}."
+            )
+    if (values := width * sum(map(len, clients))) > MAX_VALUES:
+        raise InputError(f"The atoms hold {values:,} values, over the limit of {MAX_VALUES:,}.")
+    return [atoms if len(atoms) else atoms.reshape(0, width) for atoms in clients]
+
+
+def read_atoms(atoms: Any, who: str) -> Tensor:
+    """Return one client's atoms as an (L_j, D) tensor. Errors start with `who`."""
+    if not isinstance(atoms, Tensor):
+        atoms = _as_array(atoms, who)
+    shape = tuple(atoms.shape)
+    if shape == (0,):
+        atoms = atoms.reshape(0, 0)
+    elif len(shape) != 2 or (shape[0] and not shape[1]):
+        raise InputError(
+            f"{who}: expected atoms of shape (atoms, columns), got shape {shape}. "
+            "One atom is [[x, y]], and one-dimensional atoms are [[x], [y]]."
+        )
+    elif shape[0] > MAX_ATOMS_PER_CLIENT or shape[0] * shape[1] > MAX_VALUES:
+        raise InputError(
+            f"{who}: got shape {shape}, over the limit of {MAX_ATOMS_PER_CLIENT:,} atoms a client "
+            f"and {MAX_VALUES:,} values in all."
+        )
+    if isinstance(atoms, np.ndarray):
+        single = atoms.dtype.kind == "f" and atoms.itemsize <= 4
+        return torch.from_numpy(np.require(atoms, np.float32 if single else np.float64, "CW"))
+    if atoms.is_complex():
+        raise InputError(f"{who}: expected real numbers, got {atoms.dtype}.")
+    return atoms.detach().to_dense()
+
+
+def _as_array(atoms: Any, who: str) -> np.ndarray:
+    if isinstance(atoms, list | tuple):
+        atoms = [row.tolist() if isinstance(row, Tensor) else row for row in atoms]
+        widths = [len(row) for row in atoms if isinstance(row, list | tuple | np.ndarray)]
+        for row, width in enumerate(widths):
+            if width != widths[0]:
+                raise InputError(
+                    f"{who}, row {row}: expected width {widths[0]}, as row 0 has, got {width}."
+                )
+    if np.ma.is_masked(atoms):
+        raise InputError(f"{who}: expected numbers, got masked values.")
+    try:
+        array = np.asarray(atoms)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{who}: expected a table of numbers: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{who}: expected real numbers, got dtype {array.dtype}.")
+    return array
+
+
+def stack(clients: list[Tensor], device: torch.device, who: str = "Client {}") -> Tensor:
+    """Return all atoms as one finite float64 table, (N, D), on `device`."""
+    atoms = torch.cat([atoms.to(device, torch.float64) for atoms in clients])
+    if atoms.numel() and not atoms.abs().max() <= MAX_MAGNITUDE:
+        row, column = (~(atoms.abs() <= MAX_MAGNITUDE)).nonzero()[0].tolist()
+        value = atoms[row, column].item()
+        raise InputError(
+            f"{locate(clients, row, who)}, column {column}: expected a finite number within "
+            f"±{MAX_MAGNITUDE}, got {'NaN' if np.isnan(value) else value}."
+        )
+    return atoms
+
+
+def locate(clients: list[Tensor], row: int, who: str) -> str:
+    """Name the client, and its own row, behind a row of the stacked table."""
+    ends = np.cumsum([len(atoms) for atoms in clients])
+    client = int(np.searchsorted(ends, row, side="right"))
+    return f"{who.format(client)}, row {row - ends[client] + len(clients[client])}"
+
+
+def working_device(clients: list[Tensor], device: torch.device | str | None) -> torch.device:
+    """Return `device`, or else the one that the atoms are on."""
+    if device is None:
+        found = {atoms.device for atoms in clients if len(atoms)} or {clients[0].device}
+        if len(found) > 1:
+            names = ", ".join(sorted(map(str, found)))
+            raise InputError(f"The atoms are on several devices ({names}). Pass `device`.")
+        device = found.pop()
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise InputError(f"Expected a device such as 'cpu' or 'cuda', got {device!r}.") from error
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(f"Expected a CPU or CUDA device, got {device}. Pass device='cpu'.")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise InputError("Got device 'cuda', but PyTorch finds no GPU. Pass device='cpu'.")
+    return device
+
+
+def result_dtype(clients: list[Tensor]) -> torch.dtype:
+    """Return float32 if all atoms came as floats of at most that size, or else float64."""
+    given = [atoms for atoms in clients if len(atoms)] or clients
+    single = all(atoms.is_floating_point() and atoms.element_size() <= 4 for atoms in given)
+    return torch.float32 if single else torch.float64

@@ -1,0 +1,73 @@
+"""From checked atoms to their labels: all that happens around the search."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from torch_spahm.families import Family
+from torch_spahm.prior import BetaBernoulli, BlockPrior
+from torch_spahm.search.clients import Clients, Indices, send, take, to_host
+from torch_spahm.search.driver import Search
+from torch_spahm.search.order import canonical_rows, shuffled_rows
+from torch_spahm.search.state import State, open_blocks
+
+
+@dataclass(frozen=True)
+class Matching:
+    """The final state, in the user's order of atoms, with the global atoms, (L, D)."""
+
+    state: State
+    atoms: Tensor
+    converged: bool
+
+
+def find_matching(
+    atoms: Tensor,
+    sizes: Indices,
+    family: Family,
+    given: BetaBernoulli,
+    seed: int,
+    max_iterations: int,
+    warm_labels: Indices | None,
+) -> Matching:
+    """Match the stacked atoms, (N, D), of clients with these `sizes`, (J,)."""
+    rows, sorted_sizes = canonical_rows(atoms, np.repeat(np.arange(len(sizes)), sizes))
+    owners = np.repeat(np.arange(len(sorted_sizes)), sorted_sizes)
+    table = take(atoms, rows)
+    outlier = to_host(family._outliers(table))
+    kept = rows
+    if outlier.any():
+        kept, owners = rows[~outlier], owners[~outlier]
+        table = take(atoms, kept)
+
+    # What is learned from must not depend on the seed, so the clients are shuffled after it.
+    learner = family._learner(table, send(owners, atoms))
+    kept_sizes = np.bincount(owners)
+    shuffle, kept_sizes = shuffled_rows(kept_sizes[kept_sizes > 0], seed)
+    kept = kept[shuffle]
+    kept_sizes = np.pad(kept_sizes, (0, len(sizes) - len(kept_sizes)))
+    del table
+    clients = Clients(learner.starts[0].statistics(take(atoms, kept)), kept_sizes)
+    search = Search(clients, learner, given, max_iterations)
+    found, converged = search.run(None if warm_labels is None else warm_labels[kept])
+
+    family = learner.finish(found.family, found.blocks)
+    labels = np.full(len(atoms), -1)
+    labels[kept] = found.labels
+    labels = _most_shared_first(open_blocks(labels, len(found.counts)), rows)
+    prior = BlockPrior.fit(given, np.bincount(labels), len(sizes))
+    del search, clients, found
+    state = State.of(Clients(family.statistics(atoms), sizes), labels, family, prior)
+    estimates = family.estimate(state.blocks)
+    # The prior was fitted without the outliers, so it has no say in where they are.
+    estimates[send(labels[rows[outlier]], atoms)] = take(atoms, rows[outlier])
+    return Matching(state, estimates, converged)
+
+
+def _most_shared_first(labels: Indices, canonical: Indices) -> Indices:
+    """Renumber the blocks by falling size, and then by their first atom in canonical order."""
+    counts = np.bincount(labels)
+    first = np.full(len(counts), len(labels))
+    np.minimum.at(first, labels[canonical], np.arange(len(labels)))
+    return np.argsort(np.lexsort((first, -counts)))[labels]

@@ -1,0 +1,204 @@
+"""`fuse`, the library's front door, and `Fusion`, its result."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_spahm import _inputs
+from torch_spahm._matching import find_matching
+from torch_spahm._storage import PathLike, read_tensors, write_tensors
+from torch_spahm.errors import ConvergenceWarning, InputError
+from torch_spahm.families import Family, Gaussian, _stored
+from torch_spahm.prior import BetaBernoulli, BlockPrior
+from torch_spahm.search import place
+from torch_spahm.search.clients import Clients, Indices, send, to_host
+
+__all__ = ["Fusion", "fuse"]
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fusion:
+    """The global atoms, and which of them each local atom is a copy of.
+
+    Attributes:
+        atoms: (L, D) the global atoms' posterior means, the most shared first. They are float32 if
+            every client sent floats of at most that size, and float64 otherwise.
+        assignments: One (L_j,) int64 tensor a client, in input order, so that
+            ``atoms[assignments[j]]`` lines up with client j's rows.
+        counts: (L,) how many clients hold each global atom.
+        log_joint: The log probability of the local atoms and their partition.
+        converged: Whether the search stopped because no move raises `log_joint`.
+        family: The likelihood, with the learned hyperparameters filled in.
+        prior: The prior, with the learned hyperparameters filled in.
+    """
+
+    atoms: Tensor
+    assignments: list[Tensor]
+    counts: Tensor
+    log_joint: float
+    converged: bool
+    family: Family
+    prior: BetaBernoulli
+    _blocks: Tensor = field(repr=False)
+
+    def __repr__(self) -> str:
+        return (
+            f"Fusion({len(self.atoms)} atoms of width {self.atoms.shape[1]} from "
+            f"{len(self.assignments)} clients, log_joint={self.log_joint:.2f}, "
+            f"converged={self.converged})"
+        )
+
+    def match(self, atoms: Any) -> Tensor:
+        """Match a new client's atoms, (n, D), leaving this fusion as it is.
+
+        Returns:
+            (n,) int64 distinct rows of `self.atoms`, with -1 for an atom that is none of them.
+        """
+        client = [_inputs.read_atoms(atoms, "The new client")]
+        table = _inputs.stack(client, self.atoms.device, "The new client")
+        return send(self._match(table, np.array([len(table)])), self.atoms)
+
+    def _match(self, atoms: Tensor, sizes: Indices) -> Indices:
+        if len(atoms) == 0 or len(self.atoms) == 0:
+            return np.full(len(atoms), -1)
+        if atoms.shape[1] != self.atoms.shape[1]:
+            raise InputError(
+                f"Expected atoms of width {self.atoms.shape[1]}, as in the earlier fusion, "
+                f"got width {atoms.shape[1]}."
+            )
+        counts = to_host(self.counts)
+        prior = BlockPrior.fit(self.prior, counts, len(self.assignments) + 1)
+        newcomers = Clients(self.family.statistics(atoms), sizes)
+        return place.match(newcomers, self._blocks.to(atoms.device), counts, self.family, prior)
+
+    def save(self, path: PathLike) -> None:
+        """Write one versioned safetensors file, atomically."""
+        description, tensors = _stored.describe(self.family)
+        tensors.update(
+            atoms=self.atoms,
+            counts=self.counts,
+            blocks=self._blocks,
+            assignments=torch.cat(self.assignments),
+        )
+        fields = {
+            "sizes": [len(assignment) for assignment in self.assignments],
+            "log_joint": self.log_joint,
+            "converged": self.converged,
+            "family": description,
+            "prior": {"concentration": self.prior.concentration, "mass": self.prior.mass},
+        }
+        write_tensors(path, "fusion", _FORMAT_VERSION, tensors, fields)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Fusion":
+        """Read what `save` wrote, onto the CPU. Nothing is unpickled.
+
+        Raises:
+            FormatError: If the file is damaged, of another kind, or from a newer release.
+        """
+        _, tensors, fields = read_tensors(path, "fusion", _FORMAT_VERSION)
+        return cls(
+            atoms=tensors["atoms"],
+            assignments=list(tensors["assignments"].split(fields["sizes"])),
+            counts=tensors["counts"],
+            log_joint=fields["log_joint"],
+            converged=fields["converged"],
+            family=_stored.restore(fields["family"], tensors),
+            prior=BetaBernoulli(**fields["prior"]),
+            _blocks=tensors["blocks"],
+        )
+
+
+def fuse(
+    local_atoms: Iterable[Any],
+    *,
+    family: Family | None = None,
+    prior: BetaBernoulli | None = None,
+    seed: int = 0,
+    device: torch.device | str | None = None,
+    warm_start: Fusion | None = None,
+    max_iterations: int = 200,
+) -> Fusion:
+    """Find which of the clients' atoms are copies of the same global atom, and estimate those.
+
+    The result does not depend on the order of the clients or of their atoms.
+
+    Args:
+        local_atoms: One (L_j, D) tensor, array or nested list a client. L_j may be 0.
+        family: The likelihood. By default a `Gaussian` with every hyperparameter learned.
+        prior: The prior on sharing. By default a `BetaBernoulli` with both values learned.
+        seed: Orders the clients for the first pass. Global random state is not touched.
+        device: Where the costs are built and the result lives. By default, where the atoms are.
+        warm_start: An earlier fusion to start from. The clients need not be the same.
+        max_iterations: The most rounds of refitting, rematching and non-local moves.
+
+    Raises:
+        InputError: For atoms that cannot be fused, naming the client and the cause.
+
+    Warns:
+        ConvergenceWarning: If `max_iterations` ended the search.
+    """
+    family = _option("family", family, Family) or Gaussian()
+    prior = _option("prior", prior, BetaBernoulli) or BetaBernoulli()
+    _option("warm_start", warm_start, Fusion)
+    for name, value, least in (("seed", seed, 0), ("max_iterations", max_iterations, 1)):
+        if not isinstance(value, Integral) or value < least:
+            raise InputError(f"Expected {name} to be an integer from {least} up, got {value!r}.")
+
+    clients = _inputs.read_clients(local_atoms)
+    atoms = _inputs.stack(clients, _inputs.working_device(clients, device))
+    sizes, dtype = np.array([len(client) for client in clients]), _inputs.result_dtype(clients)
+    if len(atoms) == 0:
+        return _empty_fusion(atoms.to(dtype), len(sizes), family, prior)
+
+    warm_labels = None if warm_start is None else warm_start._match(atoms, sizes)
+    found = find_matching(atoms, sizes, family, prior, seed, max_iterations, warm_labels)
+    if not found.converged:
+        warnings.warn(
+            f"The search was still improving after max_iterations={max_iterations}. "
+            "Raise max_iterations, or pass this result as warm_start.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    state = found.state
+    return Fusion(
+        atoms=found.atoms.to(dtype),
+        assignments=list(send(state.labels, atoms).split(sizes.tolist())),
+        counts=send(state.counts, atoms),
+        log_joint=state.log_joint,
+        converged=found.converged,
+        family=state.family,
+        prior=BetaBernoulli(concentration=state.prior.concentration, mass=state.prior.mass),
+        _blocks=state.blocks,
+    )
+
+
+def _option(name: str, value: Any, kind: type) -> Any:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"Expected {name} to be a {kind.__name__} instance or None, got {value!r}.")
+    return value
+
+
+def _empty_fusion(atoms: Tensor, num_clients: int, family: Family, prior: BetaBernoulli) -> Fusion:
+    nothing = atoms.new_empty(0, dtype=torch.int64)
+    log_joint = 0.0  # a learned mass is zero, under which no atoms are certain
+    if prior.mass is not None:
+        log_joint = BlockPrior.tabulate(prior.concentration or 1, prior.mass, num_clients).constant
+    return Fusion(
+        atoms=atoms,
+        assignments=[nothing] * num_clients,
+        counts=nothing,
+        log_joint=log_joint,
+        converged=True,
+        family=family,
+        prior=prior,
+        _blocks=atoms,
+    )

@@ -1,0 +1,100 @@
+"""A partition of the local atoms into blocks, with its exact log joint."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_spahm.families.base import Family, Learner
+from torch_spahm.prior import BetaBernoulli, BlockPrior
+from torch_spahm.search.clients import Clients, Floats, Indices, send, to_host
+
+MIN_GAIN = 1e-6
+"""A rise of the log joint below this is taken for rounding."""
+
+
+@dataclass(frozen=True)
+class State:
+    """A partition with at most one atom of each client in a block, and the hyperparameters.
+
+    Attributes:
+        labels: (N,) each atom's block, from 0 to L - 1.
+        counts: (L,) the blocks' sizes, all positive.
+        blocks: (L, S) the blocks' summed statistics.
+    """
+
+    clients: Clients
+    labels: Indices
+    counts: Indices
+    blocks: Tensor
+    family: Family
+    prior: BlockPrior
+
+    @classmethod
+    def of(cls, clients: Clients, labels: Indices, family: Family, prior: BlockPrior) -> "State":
+        """Build the state for labels that may have gaps. A negative label means alone."""
+        labels = open_blocks(labels, labels.max() + 1)
+        counts = np.bincount(labels)
+        labels, counts = ((counts > 0).cumsum() - 1)[labels], counts[counts > 0]
+        blocks = sum_by_label(clients.statistics, labels, len(counts))
+        return cls(clients, labels, counts, blocks, family, prior)
+
+    def relabel(self, labels: Indices) -> "State":
+        return State.of(self.clients, labels, self.family, self.prior)
+
+    def refit(self, learner: Learner, given: BetaBernoulli) -> "State":
+        """Raise the log joint over the hyperparameters that the user left free."""
+        family = learner.fit(self.family, self.blocks)
+        prior = BlockPrior.fit(given, self.counts, len(self.clients))
+        return replace(self, family=family, prior=prior)
+
+    def score(self, blocks: Tensor, counts: Indices) -> Floats:
+        """Return the terms, (K,), that blocks (K, S) of these sizes would add to the log joint."""
+        return to_host(self.family.log_marginal(blocks)) + self.prior.scores[counts]
+
+    @cached_property
+    def scores(self) -> Floats:
+        """(L,) each block's term in the log joint."""
+        return self.score(self.blocks, self.counts)
+
+    @cached_property
+    def log_joint(self) -> float:
+        return float(self.scores.sum()) + self.prior.constant - self.clients.log_orderings
+
+    @cached_property
+    def seats(self) -> Indices:
+        """(N,) the sorted keys of the (client, block) pairs that hold an atom."""
+        return np.sort(self.clients.owners * len(self.counts) + self.labels)
+
+    def is_seated(self, owners: Indices, blocks: Indices) -> np.ndarray:
+        """Say, pair by pair, whether a client has an atom in a block."""
+        keys = owners * len(self.counts) + blocks
+        return self.seats.take(np.searchsorted(self.seats, keys), mode="clip") == keys
+
+
+def open_blocks(labels: Indices, first: int) -> Indices:
+    """Give each atom with a negative label a block of its own, numbered from `first`."""
+    alone = labels < 0
+    return np.where(alone, first - 1 + alone.cumsum(), labels)
+
+
+def sum_by_label(statistics: Tensor, labels: Indices, num_blocks: int) -> Tensor:
+    """Sum the rows of `statistics`, (N, S), into (num_blocks, S)."""
+    index = send(labels, statistics)
+    return statistics.new_zeros(num_blocks, statistics.shape[1]).index_add_(0, index, statistics)
+
+
+def joining_gains(family: Family, atoms: Tensor, blocks: Tensor, prior_gains: Floats) -> Tensor:
+    """Return the rise in the log joint when an atom joins a block.
+
+    Shapes: atoms (..., n, S), blocks (..., L, S) and prior_gains (..., L) give (..., n, L).
+    """
+    prior = send(prior_gains, atoms).unsqueeze(-2)
+    return family.log_predictive(atoms, blocks).add_(prior)
+
+
+def with_empty_block(blocks: Tensor, counts: Indices) -> tuple[Tensor, Indices]:
+    """Append an empty block. To join it is to open a new one."""
+    return torch.nn.functional.pad(blocks, (0, 0, 0, 1)), np.append(counts, 0)
