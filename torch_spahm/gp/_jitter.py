@@ -1,0 +1,22 @@
+"""A variational strategy's jitter, kept in its state dict.
+
+Whitened parameters only mean something together with the jitter, which GPyTorch does not save.
+"""
+
+from typing import Any
+
+import torch
+
+BUFFER = "stored_jitter"
+
+
+def store_jitter(strategy: Any, value: float) -> None:
+    if not hasattr(strategy, BUFFER):
+        strategy.register_load_state_dict_post_hook(_restore)
+    device = strategy.inducing_points.device
+    strategy.register_buffer(BUFFER, torch.tensor(value, dtype=torch.float64, device=device))
+    strategy.jitter_val = value
+
+
+def _restore(strategy: Any, _incompatible_keys: Any) -> None:
+    strategy.jitter_val = float(getattr(strategy, BUFFER))
