@@ -1,6 +1,6 @@
 """What a kind of model asks of its clients and does with their replies, whatever the transport."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -74,8 +74,20 @@ class Aggregator:
         ``reply["atoms"]`` is a matrix as wide as the other clients'.
         """
 
+    def layout(self, stage: str, reply: Arrays) -> Hashable:
+        """Describe what all replies must have in common. The majority's layout is the sound one.
+
+        Outside a match that is every array's name and shape, as replies to be summed need.
+        """
+        if stage == MATCH:
+            return ()
+        return tuple(sorted((name, tuple(value.shape)) for name, value in reply.items()))
+
     def aggregate(self, stage: str, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
-        """Combine one round's sound replies, leaving `state` and `replies` as they are."""
+        """Combine the sound replies, leaving `state` and `replies` as they are.
+
+        A match gets every client's latest upload, however old; other stages get this round's.
+        """
         fusion = fuse(
             [reply["atoms"] for reply in replies],
             family=self.family,
@@ -84,3 +96,13 @@ class Aggregator:
             device=self.device,
         )
         return Aggregate({"atoms": fusion.atoms, "counts": fusion.counts}, fusion.assignments)
+
+    def reorder(self, state: Arrays, order: Tensor) -> Arrays | None:
+        """Return `state` with its fused atoms in this order, (L,), or None to leave it as it is.
+
+        It lets atoms keep their order from one match to the next. A subclass that keeps more
+        state must override it to the same end; its atoms keep their identities either way.
+        """
+        if not state.keys() <= {"atoms", "counts"}:
+            return None
+        return {name: value[order.to(value.device)] for name, value in state.items()}

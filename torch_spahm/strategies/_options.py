@@ -1,0 +1,49 @@
+"""Checks of the options that both strategies take."""
+
+import torch
+
+from torch_spahm.aggregation import Aggregator
+from torch_spahm.errors import InputError
+from torch_spahm.families import Family
+from torch_spahm.fusion import fuse
+from torch_spahm.prior import BetaBernoulli
+
+
+def choose_aggregator(
+    aggregator: Aggregator | None,
+    family: Family | None,
+    prior: BetaBernoulli | None,
+    seed: int | None,
+    device: torch.device | str | None,
+) -> Aggregator:
+    if aggregator is None:
+        fuse([torch.zeros(0, 1)], family=family, prior=prior, seed=seed or 0)  # checks the options
+        return Aggregator(family=family, prior=prior, seed=seed or 0, device=device)
+    if not isinstance(aggregator, Aggregator):
+        raise TypeError(f"Expected an Aggregator instance as aggregator, got {aggregator!r}.")
+    if any(option is not None for option in (family, prior, seed, device)):
+        raise InputError(
+            "Expected either aggregator, or family, prior, seed and device, got both. "
+            "Pass those to the aggregator."
+        )
+    return aggregator
+
+
+def choose_min_replies(min_replies: int | None, min_sampled: int) -> int:
+    if min_replies is None:
+        return 2 if min_sampled >= 2 else 1
+    if min_replies < 1:
+        raise InputError(f"Expected min_replies of at least 1, got {min_replies!r}.")
+    return min_replies
+
+
+def check_fractions(**fractions: float) -> None:
+    for name, value in fractions.items():
+        if not 0 <= value <= 1:
+            raise InputError(f"Expected {name} between 0 and 1, got {value!r}.")
+
+
+def check_not_negative(**amounts: float) -> None:
+    for name, value in amounts.items():
+        if not value >= 0:
+            raise InputError(f"Expected {name} of at least 0, got {value!r}.")

@@ -1,0 +1,102 @@
+"""A client's decoded reply, and the checks that it must pass beside the other clients'."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from torch_spahm.aggregation import MATCH, Aggregator, Arrays
+from torch_spahm.errors import InputError
+from torch_spahm.strategies._inbox import Inbox
+from torch_spahm.strategies._wire import Limits, decode, read_client_id
+
+
+@dataclass(frozen=True)
+class Upload:
+    """One client's reply in one round. `assignment` is set once it has been matched."""
+
+    arrays: Arrays
+    server_round: int
+    client_id: str | None
+    digest: str
+    size: int
+    assignment: Tensor | None = None
+
+    @classmethod
+    def read(
+        cls,
+        payloads: Mapping[str, bytes],
+        config: Mapping[str, Any],
+        server_round: int,
+        limits: Limits,
+    ) -> "Upload":
+        arrays = decode(payloads, limits)
+        digest = hashlib.sha256()
+        for name in sorted(payloads):
+            digest.update(name.encode())
+            digest.update(payloads[name])
+        size = sum(map(len, payloads.values()))
+        return cls(arrays, server_round, read_client_id(config), digest.hexdigest(), size)
+
+
+def screen(
+    inbox: Inbox[Upload], aggregator: Aggregator, stage: str, state: Arrays, width: int | None
+) -> None:
+    """Reject the uploads that `aggregator` cannot use. `width` is that of earlier matches."""
+    if stage == MATCH:
+        _screen_atoms(inbox, width)
+    layouts = {}
+    for node, upload in list(inbox.sound.items()):
+        try:
+            aggregator.check(stage, state, upload.arrays)
+            layouts[node] = aggregator.layout(stage, upload.arrays)
+        except Exception as error:  # a check may trip over a reply before it can name the fault
+            inbox.reject(node, describe(error))
+    _hold_to(_commonest(layouts), layouts, inbox, "the layout")
+
+
+def describe(error: Exception) -> str:
+    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+
+
+def _screen_atoms(inbox: Inbox[Upload], width: int | None) -> None:
+    widths, empty_widths = {}, {}
+    for node, upload in list(inbox.sound.items()):
+        atoms = upload.arrays.get("atoms")
+        if atoms is None:
+            inbox.reject(node, f"expected an array 'atoms', got {sorted(upload.arrays)}")
+        elif atoms.ndim in (1, 2) and len(atoms) == 0:
+            empty_widths[node] = atoms.shape[-1]
+        elif atoms.ndim == 2 and atoms.shape[1] > 0:
+            widths[node] = atoms.shape[1]
+        else:
+            inbox.reject(node, f"expected atoms of shape (L, D), got {tuple(atoms.shape)}")
+
+    agreed = width or _commonest(widths or empty_widths)
+    _hold_to(agreed, widths, inbox, "atoms of width")
+    for node in empty_widths:  # having no atoms, these fit any width
+        if agreed:
+            upload = inbox.sound[node]
+            arrays = {**upload.arrays, "atoms": upload.arrays["atoms"].reshape(0, agreed)}
+            inbox.sound[node] = replace(upload, arrays=arrays)
+        else:
+            inbox.reject(node, "it has no atoms, and the other replies settle no width")
+
+
+def _commonest(values: Mapping[int, Hashable]) -> Any:
+    """Return the value that most nodes sent, or None on a tie: order must not decide it."""
+    ranked = Counter(values.values()).most_common(2)
+    if not ranked or (len(ranked) == 2 and ranked[0][1] == ranked[1][1]):
+        return None
+    return ranked[0][0]
+
+
+def _hold_to(agreed: Any, values: Mapping[int, Hashable], inbox: Inbox[Upload], what: str) -> None:
+    for node, value in values.items():
+        if agreed is None:
+            inbox.reject(node, f"the replies are evenly split; this one has {what} {value}")
+        elif value != agreed:
+            inbox.reject(node, f"expected {what} {agreed} like the other clients, got {value}")
