@@ -1,0 +1,3 @@
+"""The paper's studies, as the `torch-spahm` command runs them. The command is their interface."""
+
+__all__: list[str] = []
