@@ -44,12 +44,13 @@ def find_matching(
     # What is learned from must not depend on the seed, so the clients are shuffled after it.
     learner = family._learner(table, send(owners, atoms))
     kept_sizes = np.bincount(owners)
-    shuffle, kept_sizes = shuffled_rows(kept_sizes[kept_sizes > 0], seed)
+    rng = np.random.default_rng(seed)
+    shuffle, kept_sizes = shuffled_rows(kept_sizes[kept_sizes > 0], rng)
     kept = kept[shuffle]
     kept_sizes = np.pad(kept_sizes, (0, len(sizes) - len(kept_sizes)))
     del table
     clients = Clients(learner.starts[0].statistics(take(atoms, kept)), kept_sizes)
-    search = Search(clients, learner, given, max_iterations)
+    search = Search(clients, learner, given, max_iterations, rng)
     found, converged = search.run(None if warm_labels is None else warm_labels[kept])
 
     family = learner.finish(found.family, found.blocks)

@@ -125,7 +125,7 @@ def fuse(
     seed: int = 0,
     device: torch.device | str | None = None,
     warm_start: Fusion | None = None,
-    max_iterations: int = 200,
+    max_iterations: int = 1000,
 ) -> Fusion:
     """Find which of the clients' atoms are copies of the same global atom, and estimate those.
 
@@ -138,7 +138,7 @@ def fuse(
         seed: Orders the clients for the first pass. Global random state is not touched.
         device: Where the costs are built and the result lives. By default, where the atoms are.
         warm_start: An earlier fusion to start from. The clients need not be the same.
-        max_iterations: The most rounds of refitting, rematching and non-local moves.
+        max_iterations: The most steps of one climb. A step refits and then makes one kind of move.
 
     Raises:
         InputError: For atoms that cannot be fused, naming the client and the cause.

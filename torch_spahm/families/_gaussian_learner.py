@@ -10,9 +10,8 @@ from torch_spahm.families import _scales
 from torch_spahm.families._gaussian_maths import CentredGaussian, moments
 from torch_spahm.families.base import Family, Learner
 
-_MAX_STEPS = 30
-_TOLERANCE = 1e-2
-_NEGLIGIBLE = 1e-12
+_MAX_STEPS = 8
+_TOLERANCE = 1e-3
 _PRIOR_FLOOR = 0.05
 
 
@@ -44,7 +43,7 @@ class GaussianLearner(Learner):
             guesses = [noise_variance]
             variance = torch.where(columns.varies, variance, noise_variance)
         # Without any spread among the global atoms, a constant column is no evidence for a match.
-        self._prior_floor = variance * torch.where(columns.varies, _PRIOR_FLOOR, _NEGLIGIBLE)
+        self._prior_floor = variance * torch.where(columns.varies, _PRIOR_FLOOR, _scales.NEGLIGIBLE)
         if prior_variance is None:
             prior_variance = torch.where(columns.varies, variance, self._prior_floor)
         offset = torch.zeros_like(variance) if mean is None else mean - columns.mean
@@ -54,24 +53,29 @@ class GaussianLearner(Learner):
         )
 
     def fit(self, family: Family, blocks: Tensor) -> Family:
+        """Iterate the EM updates, each solved for the variance that stands on both of its sides.
+
+        That form (MacKay's) has EM's fixed points, but takes a few steps where EM, slowed by
+        every unmatched atom, takes hundreds.
+        """
         assert isinstance(family, CentredGaussian)
         count, average, scatter = moments(blocks)
-        within, num_atoms = scatter.sum(0), count.sum()
+        within, repeats = scatter.sum(0), count.sum() - len(count)
         offset, prior, noise = family.offset, family.prior_variance, family.noise_variance
         for _ in range(_MAX_STEPS):
             before = torch.cat([prior, noise])
-            mean_noise = noise / count
-            precision = (prior + mean_noise).reciprocal_()
+            noise_of_average = noise / count
+            precision = (prior + noise_of_average).reciprocal_()
+            total_precision = precision.sum(0)
             if self._learns_mean:
-                offset = (average * precision).sum(0) / precision.sum(0)
-            trust = precision.mul_(prior)
-            deviation = average - offset
-            theta, uncertainty = trust * deviation, trust * mean_noise
+                offset = (average * precision).sum(0) / total_precision
+            pull = (average - offset).mul_(precision).square_()
             if self._learns_noise:
-                residual = deviation.sub_(theta).square_().add_(uncertainty)
-                noise = ((within + count[:, 0] @ residual) / num_atoms).maximum(self._noise_floor)
+                squares = within + noise * (pull * noise_of_average).sum(0)
+                freedom = repeats + (precision * noise_of_average).sum(0)
+                noise = (squares / freedom).maximum(self._noise_floor)
             if self._learns_prior:
-                prior = theta.square_().add_(uncertainty).mean(0).maximum(self._prior_floor)
+                prior = (prior * pull.sum(0) / total_precision).maximum(self._prior_floor)
             if (torch.cat([prior, noise]) / before).sub_(1).abs_().max() < _TOLERANCE:
                 break
         return CentredGaussian(family.origin, offset, prior, noise)
@@ -79,7 +83,7 @@ class GaussianLearner(Learner):
     def finish(self, family: Family, blocks: Tensor) -> Family:
         assert isinstance(family, CentredGaussian)
         count, average, scatter = moments(blocks)
-        negligible = _NEGLIGIBLE * self._variance
+        negligible = _scales.NEGLIGIBLE * self._variance
         if self._learns_noise and (scatter.sum(0) <= negligible * count.sum()).all():
             # No two copies differ, so there is no noise, and no reason to shrink an estimate.
             noise = torch.where(average.any(0), negligible, family.noise_variance)

@@ -8,7 +8,9 @@ from torch import Tensor
 
 _NUM_PROBES = 128
 _NUM_NEIGHBOURS = 4096
-_FLOOR, _SPIKY_FLOOR, _CAP = 0.1, 1.0, 1.0
+
+NEGLIGIBLE = 1e-12
+"""The smallest share of a column's variance that sums of squares still resolve."""
 
 
 @dataclass(frozen=True)
@@ -29,41 +31,50 @@ class Columns:
         variance, mean = squares.mean(0), atoms[0] + offset
         varies = variance > (1e-15 * mean).square() + 1e-130
         variance = torch.where(varies, variance, 1.0)
+        varies |= ~varies.any()  # atoms that are all the same are copies, whatever their scale
         return cls(mean, variance, squares.div_(variance).square_().mean(0), varies)
 
 
 def noise_scales(atoms: Tensor, owners: Tensor, columns: Columns) -> tuple[list[Tensor], Tensor]:
-    """Return guesses at the noise variance, and a floor under it, each (D,).
+    """Return guesses at the noise variance, the likeliest first, and a floor under it: each (D,).
 
-    Both come from how far atoms lie from their nearest neighbours in other clients, as a share
-    of the columns' variance.
+    Both come from how far atoms lie from their nearest neighbours in other clients, as a share of
+    the columns' variance. Real noise has heavier tails than a Gaussian, and without a floor the
+    best fit shuts the noisier copies out so as to shrink the variance of the rest.
     """
     shares = _neighbour_shares(atoms, owners, columns)
-    close, typical = np.quantile(shares, [0.1, 0.5]) if len(shares) else (0.0, 0.0)
-    spikiness = (columns.kurtosis / 3 - 1).clamp(min=0)
-    floor = (close * (_FLOOR + _SPIKY_FLOOR * spikiness)).clamp(1e-12, _CAP)
+    close, typical = _typical_shares(shares)
+    # A column that is nearly constant but for a few values is where that pays most...
+    spikiness = (columns.kurtosis - 4).clamp(min=0)
+    floor = (close * (0.1 + 4 * spikiness)).clamp(max=4)
+    # ...and a few dozen atoms cannot show how long the tails are.
+    few_atoms = min(4 * close, 4 / len(atoms)) if shares.all() else 0.0
+    floor = floor.clamp(min=max(few_atoms, NEGLIGIBLE))
     floor = torch.where(columns.varies, floor, 1.0)
-    guesses = [
-        min(share, 1.0) for share in (2 * typical, 2 * close, 6 * typical)
-    ]
-    return [
-        floor.clamp(min=share) * columns.variance for share in guesses
-    ], floor * columns.variance
+    guesses = [min(share, 1.0) for share in (2 * typical, 1.2 * close, 6 * typical)]
+    variance = columns.variance
+    return [floor.clamp(min=share) * variance for share in guesses], floor * variance
+
+
+def _typical_shares(shares: np.ndarray) -> list[float]:
+    """Return the first decile and the median of the shares that can be put down to noise."""
+    inexact = shares[shares > 0]
+    # Exact copies say nothing of the noise among the rest, unless the rest are plainly strangers.
+    if len(inexact) == 0 or (len(inexact) < 0.75 * len(shares) and np.median(inexact) > 0.15):
+        return [0.0, 0.0]
+    return np.quantile(inexact, [0.1, 0.5]).tolist()
 
 
 def _neighbour_shares(atoms: Tensor, owners: Tensor, columns: Columns) -> np.ndarray:
-    """Return half the mean squared standardised difference to the nearest atom of another client.
-
-    An atom with an exact copy says nothing of the noise among the rest, and is left out.
-    """
+    """Return half the mean squared standardised distance to the nearest atom of another client."""
     weights = columns.variance.rsqrt() * columns.varies
     probes, others = (_spread(len(atoms), n, atoms.device) for n in (_NUM_PROBES, _NUM_NEIGHBOURS))
     x, y = ((atoms[rows] - columns.mean) * weights for rows in (probes, others))
     distances = torch.addmm(y.square().sum(1), x, y.T, alpha=-2)
     distances.masked_fill_(owners[probes, None] == owners[others], torch.inf)
     least, nearest = distances.min(1)
-    shares = (x - y[nearest]).square().sum(1) / (2 * columns.varies.sum().clamp(min=1))
-    return shares[least.isfinite() & (shares > 0)].cpu().numpy()
+    shares = (x - y[nearest]).square().sum(1) / (2 * columns.varies.sum())
+    return shares[least.isfinite()].cpu().numpy()
 
 
 def lone_outliers(atoms: Tensor) -> Tensor:

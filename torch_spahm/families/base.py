@@ -63,7 +63,7 @@ class Learner:
         self.num_noise_parameters = num_noise_parameters
 
     def fit(self, family: Family, blocks: Tensor) -> Family:
-        """Return a family under which the blocks, (L, S), are at least as likely."""
+        """Fit the blocks, (L, S), from `family`. The search keeps the better of the two."""
         return family
 
     def finish(self, family: Family, blocks: Tensor) -> Family:

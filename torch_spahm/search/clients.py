@@ -67,6 +67,10 @@ class Clients:
         rows = slice(self.offsets[start], self.offsets[stop])
         return Clients(self.statistics[rows], self.sizes[start:stop])
 
+    def rows_of(self, chosen: Indices) -> Indices:
+        """Return the rows of the `chosen` clients, client after client."""
+        return consecutive(self.offsets[chosen], self.sizes[chosen])
+
     def batches(self, num_columns: int) -> Iterator[Batch]:
         """Batch the non-empty clients, for scoring against `num_columns` blocks."""
         if (largest := int(self.sizes.max())) * num_columns > MAX_GAINS:
@@ -89,6 +93,11 @@ class Clients:
             real = slots < sizes[groups]
             chosen = rows[starts[groups] + slots * real]
             yield Batch(chosen, real, take(self.statistics, chosen))
+
+
+def consecutive(starts: Indices, sizes: Indices) -> Indices:
+    """Concatenate the ranges with these starts and sizes."""
+    return np.arange(sizes.sum()) + np.repeat(starts - (sizes.cumsum() - sizes), sizes)
 
 
 def send(values: np.ndarray, like: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The search: several starts on a few clients, then the best of them on all, to a fixed point."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,78 +9,123 @@ import numpy as np
 from torch_spahm.families.base import Family, Learner
 from torch_spahm.prior import BetaBernoulli, BlockPrior
 from torch_spahm.search.clients import Clients, Indices
+from torch_spahm.search.combine import combine
 from torch_spahm.search.dissolve import dissolve
 from torch_spahm.search.merge import merge
-from torch_spahm.search.place import extend
+from torch_spahm.search.place import extend, place
 from torch_spahm.search.rematch import rematch
-from torch_spahm.search.split import split
+from torch_spahm.search.split import shatter, split
 from torch_spahm.search.state import State
 
-Move = Callable[[State], State]
+_log = logging.getLogger(__name__)
 
-MOVES: Sequence[Move] = (merge, split, dissolve)
-
-_PILOT_CLIENTS = 24
+_PILOT_CLIENTS = 16
 _PILOT_ATOMS = 500
-_SETTLED = 0.1
+_DISPUTED_SHARE = 0.05
+_SMALL_PROBLEM = 200
+_ESCAPES = 2
 
 
 @dataclass(frozen=True)
 class Search:
-    """One problem: the clients, what may be learned, and how long to climb."""
+    """One problem: the clients, with the empty ones last, and what may be learned."""
 
     clients: Clients
     learner: Learner
     given: BetaBernoulli
     max_iterations: int
+    rng: np.random.Generator
 
     def run(self, warm_labels: Indices | None = None) -> tuple[State, bool]:
         """Return the best state found, and whether no move improves it."""
-        if warm_labels is None:
-            state = extend(self._pilot(), self.clients, growth=2)
-        else:
-            state = self._state(self.clients, warm_labels, self.learner.starts[0])
-        state, converged = self.climb(state)
-        alone = np.arange(len(state.labels))
-        apart = self._refit(self._state(self.clients, alone, state.family))
-        if state.log_joint < apart.log_joint + self._cost_of_sharing():
-            return apart, True
-        return state, converged
+        if warm_labels is not None and np.mean(warm_labels >= 0) > 0.5:
+            state, converged = self._climb(self._state(self.clients, warm_labels))
+            if self._unless_chance(state) is state:
+                return state, converged
 
-    def climb(self, state: State) -> tuple[State, bool]:
-        """Refit, rematch and try each non-local move in turn, until none of them helps."""
+        pilot, disputed = self._pilot()
+        clearly_shared = self._unless_chance(pilot) is pilot
+        state, converged = self._climb(extend(pilot, self.clients, growth=2))
+        if converged and ((disputed and clearly_shared) or len(state.labels) <= _SMALL_PROBLEM):
+            state, converged = self._escape(state)
+        if clearly_shared or (chosen := self._unless_chance(state)) is state:
+            return state, converged
+        return chosen, True
+
+    def _pilot(self) -> tuple[State, bool]:
+        """Try each start on the first clients. Return the best, and whether the starts disagree."""
+        size = max(_PILOT_CLIENTS, int(np.searchsorted(self.clients.offsets, _PILOT_ATOMS)))
+        clients = self.clients.between(0, min(size, len(self.clients)))
+        found: list[State] = []
+        for family in self.learner.starts:
+            state = self._place(clients, family)
+            state, _ = self._climb(state, last_resorts=(), known=found)
+            if any(state is earlier for earlier in found):
+                break
+            found.append(state)
+        best = max(found, key=lambda state: state.log_joint)
+        dispute = max(np.mean(state.leaders != best.leaders) for state in found)
+        return best, bool(dispute > _DISPUTED_SHARE)
+
+    def _climb(
+        self,
+        state: State,
+        last_resorts: Sequence[Callable[[State], State]] = (split, dissolve),
+        known: Sequence[State] = (),
+    ) -> tuple[State, bool]:
+        """Refit and move until nothing helps, or until the partition is a `known` one."""
         for _ in range(self.max_iterations):
-            start = self._refit(state)
-            state = merge(rematch(start))
-            if state is start:
-                state = dissolve(split(state))
-            if state is start:
+            for earlier in known:
+                if np.array_equal(state.leaders, earlier.leaders):
+                    return earlier, True
+            start = state.refit(self.learner, self.given)
+            # The cheapest move that helps is the one made.
+            for move in (merge, rematch, *last_resorts):
+                if (state := move(start)) is not start:
+                    _log.debug("%s: log joint %.2f", move.__name__, state.log_joint)
+                    break
+            else:
                 return state, True
         return state, False
 
-    def _pilot(self) -> State:
-        clients = self.clients
-        size = max(_PILOT_CLIENTS, int(np.searchsorted(clients.offsets, _PILOT_ATOMS)))
-        pilot = clients.between(0, min(size, len(clients)))
-        results = [self.climb(self._place(pilot, family))[0] for family in self.learner.starts]
-        return max(results, key=lambda state: state.log_joint)
+    def _escape(self, best: State) -> tuple[State, bool]:
+        """Climb again from far away, and keep whatever parts come out better."""
+        converged = True
+        for _ in range(_ESCAPES):
+            before = best
+            for start in (rematch(shatter(best)), self._place(best.clients, best.family)):
+                rival, _ = self._climb(start, known=[best])
+                better, worse = sorted((best, rival), key=lambda state: -state.log_joint)
+                if (combined := combine(better, worse)) is not best:
+                    best, converged = self._climb(combined)
+            if best.log_joint < before.log_joint + 0.01:
+                break
+        return best, converged
 
     def _place(self, clients: Clients, family: Family) -> State:
-        first = clients.between(0, 1)
-        return extend(self._state(first, np.arange(first.sizes[0]), family), clients, growth=0.5)
+        occupied = np.count_nonzero(clients.sizes)
+        order = np.append(self.rng.permutation(occupied), np.arange(occupied, len(clients)))
+        return place(clients, family, self._first_prior(clients), order)
 
-    def _state(self, clients: Clients, labels: Indices, family: Family) -> State:
-        mass = self.given.mass or float(self.clients.sizes.mean())
-        prior = BlockPrior.tabulate(self.given.concentration or 1.0, mass, len(clients))
-        return State.of(clients, labels, family, prior)
+    def _state(self, clients: Clients, labels: Indices) -> State:
+        return State.of(clients, labels, self.learner.starts[0], self._first_prior(clients))
 
-    def _refit(self, state: State) -> State:
-        return state.refit(self.learner, self.given)
+    def _first_prior(self, clients: Clients) -> BlockPrior:
+        mass = self.given.mass or float(clients.sizes.mean())
+        return BlockPrior.tabulate(self.given.concentration or 1.0, mass, len(clients))
 
-    def _cost_of_sharing(self) -> float:
+    def _unless_chance(self, state: State) -> State:
+        """Return `state`, or else all its atoms apart if chance would explain its matches.
+
+        Learning the noise flatters a matching by about a nat for each parameter (Akaike's
+        correction). Learning α does so when the clients' sizes vary less than Poisson counts,
+        which only shows that they were set by hand.
+        """
         cost = float(self.learner.num_noise_parameters)
         if cost and self.given.concentration is None:
-            sizes = self.clients.sizes
-            spread = sizes.var() + 1 / (2 * np.pi)
-            cost += max(0, (len(sizes) - 1) / 2 * np.log(sizes.mean() / spread))
-        return cost
+            sizes = state.clients.sizes
+            evenness = sizes.mean() / (sizes.var() + 1 / (2 * np.pi))
+            cost += (len(sizes) - 1) / 2 * np.log(max(evenness, 1))
+        apart = self._state(state.clients, np.arange(len(state.labels)))
+        apart = apart.refit(self.learner, self.given)
+        return state if state.log_joint >= apart.log_joint + cost else apart

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from torch_spahm.search.clients import Indices, to_host
+from torch_spahm.search.clients import Indices, consecutive, to_host
 
 
 def canonical_rows(atoms: Tensor, owners: Indices) -> tuple[Indices, Indices]:
@@ -20,12 +20,10 @@ def canonical_rows(atoms: Tensor, owners: Indices) -> tuple[Indices, Indices]:
     return np.concatenate(clients), np.array([len(client) for client in clients])
 
 
-def shuffled_rows(sizes: Indices, seed: int) -> tuple[Indices, Indices]:
+def shuffled_rows(sizes: Indices, rng: np.random.Generator) -> tuple[Indices, Indices]:
     """Shuffle consecutive clients of these sizes. Return the rows and the sizes, as above."""
-    order = np.random.default_rng(seed).permutation(len(sizes))
-    starts, shuffled = sizes.cumsum() - sizes, sizes[order]
-    shifts = starts[order] - (shuffled.cumsum() - shuffled)
-    return np.arange(sizes.sum()) + np.repeat(shifts, shuffled), shuffled
+    order = rng.permutation(len(sizes))
+    return consecutive((sizes.cumsum() - sizes)[order], sizes[order]), sizes[order]
 
 
 def _ranks(atoms: Tensor) -> Indices:

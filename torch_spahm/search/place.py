@@ -1,5 +1,7 @@
 """Placing clients that are not yet in the partition."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from torch_spahm.families.base import Family
 from torch_spahm.prior import BlockPrior
 from torch_spahm.search.assignment import assign
-from torch_spahm.search.clients import Clients, Indices
+from torch_spahm.search.clients import Clients, Indices, take
 from torch_spahm.search.state import (
     State,
     joining_gains,
@@ -27,6 +29,18 @@ def match(
         gains = joining_gains(family, batch.statistics, columns, prior.gains[counts])
         labels[batch.rows[batch.real]] = assign(gains, batch.real)[0][batch.real]
     return labels
+
+
+def place(clients: Clients, family: Family, prior: BlockPrior, order: Indices) -> State:
+    """Build a partition from nothing, taking the clients in `order`."""
+    rows = clients.rows_of(order)
+    arriving = Clients(take(clients.statistics, rows), clients.sizes[order])
+    first = arriving.between(0, 1)
+    nothing_shared = State.of(first, np.arange(first.sizes[0]), family, prior)
+    state = extend(nothing_shared, arriving, growth=0.5)
+    labels = np.empty_like(rows)
+    labels[rows] = state.labels
+    return replace(state, clients=clients, labels=labels)
 
 
 def extend(state: State, clients: Clients, growth: float) -> State:

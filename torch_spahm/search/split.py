@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm.families.base import Family
-from torch_spahm.search.clients import send, to_host
+from torch_spahm.search.clients import Indices, send, to_host
 from torch_spahm.search.state import State
 from torch_spahm.search.transfer import transfer
 
@@ -14,6 +14,19 @@ _REFINEMENTS = 2
 
 def split(state: State) -> State:
     """Try a two-way clustering of each block."""
+    return transfer(state, *_halves(state))
+
+
+def shatter(state: State) -> State:
+    """Split every block, even at a loss: the halves may then draw in atoms from elsewhere."""
+    rows, targets = _halves(state)
+    labels = state.labels.copy()
+    labels[rows] = targets
+    return state.relabel(labels)
+
+
+def _halves(state: State) -> tuple[Indices, Indices]:
+    """Return the rows of one half of each block, and a new label for each such half."""
     clients = state.clients
     members = np.argsort(state.labels, kind="stable")
     leaving = np.zeros(len(members), dtype=bool)
@@ -21,7 +34,7 @@ def split(state: State) -> State:
         second = _bisect(state.family, batch.statistics, send(batch.real, state.blocks))
         leaving[batch.rows[to_host(second)]] = True
     rows = np.flatnonzero(leaving)
-    return transfer(state, rows, state.labels[rows] + len(state.counts))
+    return rows, state.labels[rows] + len(state.counts)
 
 
 def _bisect(family: Family, atoms: Tensor, real: Tensor) -> Tensor:

@@ -48,7 +48,8 @@ class State:
         """Raise the log joint over the hyperparameters that the user left free."""
         family = learner.fit(self.family, self.blocks)
         prior = BlockPrior.fit(given, self.counts, len(self.clients))
-        return replace(self, family=family, prior=prior)
+        fitted = replace(self, family=family, prior=prior)
+        return fitted if fitted.log_joint >= self.log_joint else self
 
     def score(self, blocks: Tensor, counts: Indices) -> Floats:
         """Return the terms, (K,), that blocks (K, S) of these sizes would add to the log joint."""
@@ -62,6 +63,13 @@ class State:
     @cached_property
     def log_joint(self) -> float:
         return float(self.scores.sum()) + self.prior.constant - self.clients.log_orderings
+
+    @cached_property
+    def leaders(self) -> Indices:
+        """(N,) the last atom of each atom's block: labels that compare across states."""
+        last = np.zeros(len(self.counts), dtype=np.int64)
+        np.maximum.at(last, self.labels, np.arange(len(self.labels)))
+        return last[self.labels]
 
     @cached_property
     def seats(self) -> Indices:
