@@ -1,0 +1,189 @@
+"""The server's half of every mode."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
+from torch_spahm.errors import InputError
+from torch_spahm.families import Family
+from torch_spahm.fusion import fuse
+from torch_spahm.gp import _exact, _messages
+from torch_spahm.gp._factors import choose_prior, condition, median
+from torch_spahm.gp._fused import FusedGP, write_fused, write_prior
+from torch_spahm.gp._messages import GRADIENT, MODES, SUMS, Layout, on_device, require
+from torch_spahm.gp._models import open_model
+from torch_spahm.gp._points import most_informative
+from torch_spahm.gp._posterior import Basis
+from torch_spahm.gp._prior import Prior, decode, summarize
+from torch_spahm.gp._rows import as_inputs, require_count
+from torch_spahm.gp._sums import total
+from torch_spahm.prior import BetaBernoulli
+
+
+class GPAggregator(Aggregator):
+    """Fuses sparse GPs, for `SPAHMStrategy` or `run_rounds`. Its clients are `GPClient`s.
+
+    Args:
+        mode: "posterior" fuses the models' whole posteriors, and "paper" only their points and
+            values, each in one round. "exact" adds a round of sums over the clients' rows, which
+            gives the sparse GP on the pooled rows. "personal" is "exact" with a local correction.
+        max_inducing: The most fused points. Past it, the most informative are kept.
+        learning_steps: In the exact and personal modes, how many steps to take up the pooled
+            bound, learning the kernel, mean, noise and points. Each costs up to two rounds.
+        points: Inducing points (L, D) to use, and keep fixed, instead of matching the clients'.
+        like: A model of the clients' architecture. Only a custom mean or kernel needs it.
+        family: For the matcher.
+        prior: For the matcher.
+        seed: For the matcher.
+        device: Where the server computes. By default, where the replies are.
+    """
+
+    def __init__(
+        self,
+        mode: str = "posterior",
+        *,
+        max_inducing: int = 1000,
+        learning_steps: int = 0,
+        points: Any = None,
+        like: Any = None,
+        family: Family | None = None,
+        prior: BetaBernoulli | None = None,
+        seed: int = 0,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(family=family, prior=prior, seed=seed, device=device)
+        if mode not in MODES:
+            raise InputError(f"mode: expected one of {', '.join(map(repr, MODES))}, got {mode!r}.")
+        require_count(max_inducing, "max_inducing")
+        require_count(learning_steps, "learning_steps", least=0)
+        self.mode, self.max_inducing, self.learning_steps = mode, max_inducing, learning_steps
+        if learning_steps and not self._reads_rows:
+            raise InputError(f"learning_steps needs mode='exact' or 'personal', got {mode!r}.")
+        if points is not None and mode == "paper":
+            raise InputError("mode='paper' finds its values by matching, so it takes no points.")
+        self.points = None if points is None else as_inputs(points, "points").detach().clone()
+        self._like = None if like is None else open_model(like).prior()
+
+    @property
+    def num_rounds(self) -> int:
+        """How many rounds to run."""
+        return 2 + 2 * self.learning_steps if self._reads_rows else 1
+
+    @property
+    def _reads_rows(self) -> bool:
+        return self.mode in ("exact", "personal")
+
+    def next_stage(self, state: Arrays) -> str | None:
+        if self._reads_rows and "_trials" in state:
+            return _exact.next_stage(state, self.learning_steps)
+        return MATCH
+
+    def request(self, stage: str, state: Arrays) -> Arrays:
+        if stage == MATCH:
+            return {"mode": torch.tensor(MODES.index(self.mode))}
+        return _exact.request_sums(state) if stage == SUMS else self.result(state)
+
+    def layout(self, stage: str, reply: Arrays) -> Hashable:
+        if stage != MATCH:
+            return ()  # `check` has held each array to the state's sizes
+        noise = "with" if "noise" in reply else "without"
+        return f"{summarize(decode(reply['blueprint']))}, {noise} Gaussian noise"
+
+    def check(self, stage: str, state: Arrays, reply: Arrays) -> None:
+        reply = on_device(reply, self.device)
+        if stage == MATCH:
+            self._check_upload(reply)
+        elif stage == SUMS:
+            blueprint = decode(state["blueprint"])
+            layout = Layout(blueprint["width"], tuple(blueprint["tasks"]))
+            _messages.check_sums(reply, layout, len(state["atoms"]))
+        else:
+            require(reply, {"gradient": tuple(state["_accepted"].shape)})
+
+    def aggregate(self, stage: str, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
+        device = self.device or next(iter(replies[0].values())).device
+        replies = [on_device(reply, device) for reply in replies]
+        if stage == MATCH:
+            return self._match(replies)
+        state = {name: value.to(device) for name, value in state.items()}
+        if stage == GRADIENT:
+            return Aggregate(_exact.take_gradients(state, [reply["gradient"] for reply in replies]))
+        sums = total(map(_messages.read_sums, replies))
+        return Aggregate(_exact.take_sums(state, self._prior_of(state), sums))
+
+    def _prior_of(self, arrays: Arrays) -> Prior:
+        return Prior.from_blueprint(arrays["blueprint"], arrays["hyperparameters"], self._like)
+
+    def _check_upload(self, reply: Arrays) -> None:
+        if missing := {"atoms", "blueprint", "hyperparameters"} - reply.keys():
+            raise InputError(f"expected the arrays {sorted(missing)} too, as a GPClient sends")
+        atoms, blueprint = reply["atoms"], decode(reply["blueprint"])
+        layout = Layout(blueprint["width"], tuple(blueprint["tasks"]))
+        shapes = {
+            "atoms": (max(atoms.shape[0] if atoms.ndim else 0, 1), layout.atom_width),
+            "hyperparameters": (reply["hyperparameters"].numel(),),
+        }
+        has_noise = "noise" in reply or self._reads_rows
+        require(reply, {**shapes, **({"noise": layout.tasks} if has_noise else {})})
+        if has_noise and not (reply["noise"] > 0).all():
+            raise InputError(f"noise: expected a positive variance, got {reply['noise'].tolist()}")
+        if self.points is not None and self.points.shape[1] != layout.width:
+            raise InputError(
+                f"expected {self.points.shape[1]} features, as `points` has, got {layout.width}"
+            )
+        if self.mode != "paper":
+            _messages.check_factor(reply, layout)
+        prior, probe = self._prior_of(reply), layout.points(atoms[:8])
+        try:
+            mean, covariance = prior.mean(probe), prior.covariance(probe)
+        except (RuntimeError, IndexError) as error:
+            raise InputError(
+                f"blueprint: expected a prior that fits the atoms ({error})"
+            ) from error
+        if mean.shape[:-1] != layout.tasks or not (mean.sum() + covariance.sum()).isfinite():
+            raise InputError("hyperparameters: expected a finite mean and covariance for each task")
+
+    def _match(self, replies: Sequence[Arrays]) -> Aggregate:
+        hyperparameters = torch.stack([reply["hyperparameters"] for reply in replies])
+        prior = self._prior_of({**replies[0], "hyperparameters": median(hyperparameters)})
+        layout = Layout(prior.width, prior.tasks)
+        noise = None
+        if all("noise" in reply for reply in replies):
+            noise = torch.stack([reply["noise"] for reply in replies]).mean(0)
+        atoms, counts, assignments = self._fused_atoms([reply["atoms"] for reply in replies], prior)
+        state = {**self.request(MATCH, {}), "counts": counts}
+        if self.mode == "paper":
+            return Aggregate(state | write_prior(prior, noise) | {"atoms": atoms}, assignments)
+
+        points = layout.points(atoms)
+        # Ordered by content: the search would magnify rounding that depended on the clients' order.
+        order = sorted(range(len(replies)), key=lambda j: replies[j]["atoms"].tolist())
+        factors = [_messages.read_factor(replies[j], layout) for j in order]
+        basis = Basis(choose_prior(prior, points, factors, hyperparameters[order]), points)
+        state |= write_fused(FusedGP(condition(basis, factors)[0], noise))
+        if self._reads_rows and noise is not None:
+            state |= _exact.begin(basis, noise, hyperparameters, move_points=self.points is None)
+        return Aggregate(state, assignments)
+
+    def _fused_atoms(
+        self, local_atoms: list[Tensor], prior: Prior
+    ) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
+        """Return the fused atoms, how many clients hold each, and the assignments."""
+        device = local_atoms[0].device
+        if self.points is not None:
+            unmatched = [torch.full((len(atoms),), -1, device=device) for atoms in local_atoms]
+            counts = torch.zeros(len(self.points), dtype=torch.int64, device=device)
+            return self.points.to(device), counts, unmatched
+        fusion = fuse(
+            local_atoms, family=self.family, prior=self.prior, seed=self.seed, device=device
+        )
+        atoms, counts = fusion.atoms, fusion.counts
+        if len(atoms) <= self.max_inducing:
+            return atoms, counts, fusion.assignments
+        kept = most_informative(prior, atoms[:, : prior.width], counts, self.max_inducing)
+        new_row = torch.full((len(atoms),), -1, device=device)
+        new_row[kept] = torch.arange(len(kept), device=device)
+        return atoms[kept], counts[kept], [new_row[rows] for rows in fusion.assignments]

@@ -1,0 +1,198 @@
+"""The fused GP: predicting with it, handing it to a model, and storing it."""
+
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from torch import Tensor
+
+from torch_spahm._storage import PathLike, read_tensors, write_tensors
+from torch_spahm.aggregation import Arrays
+from torch_spahm.errors import FormatError, InputError
+from torch_spahm.gp._linalg import pack_lower, packed_size, unpack_lower
+from torch_spahm.gp._messages import Layout, on_device, require
+from torch_spahm.gp._models import open_model
+from torch_spahm.gp._posterior import Basis, LazyCovariance, Posterior, as_distribution
+from torch_spahm.gp._prior import Prior
+from torch_spahm.gp._rows import as_inputs
+from torch_spahm.gp._sums import row_sums
+
+_KIND = "fused-gp"
+_VERSION = 1
+
+
+class Predictor:
+    """Turns a mean, a covariance and a noise level, all in float64, into GPyTorch's predictions."""
+
+    _prior: Prior
+
+    def predict(self, x: Any, *, observation_noise: bool = False) -> MultivariateNormal:
+        """Return the posterior over the latent function at `x` (N, D), on x's device and dtype.
+
+        Its mean is (N,), or (N, T) for T tasks. The mean and the variance take memory linear in N.
+
+        Args:
+            observation_noise: Add the Gaussian likelihood's noise, to predict targets.
+        """
+        inputs = as_inputs(x, "x", self._prior.width)
+        like = x if isinstance(x, Tensor) and x.is_floating_point() else inputs
+        device = self._prior.units.scale.device
+        noise = self._noise_at(inputs.to(device)) if observation_noise else None
+
+        def variance(at: Tensor) -> Tensor:
+            latent = self._variance_at(at.to(device))
+            return latent if noise is None else latent + noise
+
+        def dense(at: Tensor) -> Tensor:
+            latent = self._covariance_at(at.to(device))
+            return latent if noise is None else latent + torch.diag_embed(noise)
+
+        batch = inputs.to(like).expand(*self._prior.tasks, -1, -1)
+        covariance = LazyCovariance(batch, dense, variance)
+        return as_distribution(self._mean_at(inputs.to(device)).to(like), covariance)
+
+    def _mean_at(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _variance_at(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _covariance_at(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _noise_at(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class FusedGP(Predictor):
+    """A sparse GP that holds what all the clients know.
+
+    Get one from `fuse_models`, `from_arrays` or `load`.
+
+    Attributes:
+        noise: The noise variance, () or (T,), if the clients' likelihoods are Gaussian. Else None.
+    """
+
+    def __init__(self, posterior: Posterior, noise: Tensor | None) -> None:
+        self._posterior, self._prior = posterior, posterior.basis.prior
+        self.noise = noise
+
+    @property
+    def inducing_points(self) -> Tensor:
+        """(L, D), in float64."""
+        return self._posterior.basis.points.clone()
+
+    def apply_to(self, model: Any, likelihood: Any = None) -> None:
+        """Make `model` predict with the fused posterior, in place.
+
+        It takes the fused points, mean and kernel hyperparameters, and noise. Its parameters are
+        new objects, so make a new optimiser to train it further.
+
+        Args:
+            model: A model with the same kind of mean and kernel as those that were fused.
+            likelihood: Its likelihood, if the model does not hold it.
+
+        Raises:
+            InputError: If the model cannot take this posterior. It is then as it was.
+        """
+        view = open_model(model, likelihood)
+        view.require_fusable()
+        there = self.to(view.device)
+        with view.changing():
+            view.adopt(there._prior, there.noise)
+            view.hold(there._posterior, there.inducing_points)
+
+    def to(self, device: torch.device | str) -> "FusedGP":
+        """Return a copy that computes on `device`."""
+        return read_fused(on_device(write_fused(self), device), self._prior)
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays, *, like: Any = None) -> "FusedGP":
+        """Build the fused GP from a `GPAggregator`'s result.
+
+        Args:
+            arrays: The result's tensors by name, or Flower's `ArrayRecord` of them.
+            like: A model of the clients' architecture. Only a custom mean or kernel needs it.
+        """
+        tensors = {
+            name: value if isinstance(value, Tensor) else torch.from_numpy(value.numpy())
+            for name, value in arrays.items()
+        }
+        return read_fused(tensors, None if like is None else open_model(like).prior())
+
+    def save(self, path: PathLike) -> None:
+        """Write a versioned safetensors file."""
+        write_tensors(path, _KIND, _VERSION, write_fused(self), {})
+
+    @classmethod
+    def load(cls, path: PathLike, *, like: Any = None) -> "FusedGP":
+        """Read what `save` wrote, onto the CPU. `like` is as in `from_arrays`."""
+        _, tensors, _ = read_tensors(path, _KIND, _VERSION)
+        if "blueprint" not in tensors:
+            raise FormatError(f"{path} is damaged: it holds no prior.")
+        return cls.from_arrays(tensors, like=like)
+
+    def __repr__(self) -> str:
+        count, width = self._posterior.basis.points.shape
+        return f"FusedGP({count} inducing points, {width} features)"
+
+    def _mean_at(self, x: Tensor) -> Tensor:
+        return self._posterior.mean_at(x)
+
+    def _variance_at(self, x: Tensor) -> Tensor:
+        return self._posterior.variance_at(x)
+
+    def _covariance_at(self, x: Tensor) -> Tensor:
+        return self._posterior.covariance_at(x)
+
+    def _noise_at(self, x: Tensor) -> Tensor:
+        if self.noise is None:
+            raise InputError(
+                "observation_noise needs Gaussian likelihoods, and none were given when fusing. "
+                "Pass `likelihoods=`, or apply your own likelihood to the latent prediction."
+            )
+        return self.noise[..., None].expand(*self.noise.shape, len(x))
+
+
+def write_fused(fused: FusedGP) -> dict[str, Tensor]:
+    posterior, prior = fused._posterior, fused._prior
+    points = posterior.basis.points
+    return write_prior(prior, fused.noise) | {
+        "atoms": Layout(prior.width, prior.tasks).join(points, posterior.mean_at(points)),
+        "mean": posterior.mean,
+        "root": pack_lower(posterior.root),
+    }
+
+
+def write_prior(prior: Prior, noise: Tensor | None) -> dict[str, Tensor]:
+    arrays = {"blueprint": prior.encode(), "hyperparameters": prior.hyperparameters}
+    return arrays if noise is None else arrays | {"noise": noise}
+
+
+def read_fused(arrays: Arrays, like: Prior | None) -> FusedGP:
+    """Rebuild a fused GP. The paper's result has no q, only values to condition on."""
+    if missing := {"atoms", "blueprint", "hyperparameters"} - arrays.keys():
+        raise InputError(
+            f"Expected the result of a GPAggregator, got no {', '.join(sorted(missing))} among "
+            f"{sorted(arrays)}. Did any round succeed?"
+        )
+    arrays = on_device(arrays, arrays["atoms"].device)
+    prior = Prior.from_blueprint(arrays["blueprint"], arrays["hyperparameters"], like)
+    layout, size, noise = (
+        Layout(prior.width, prior.tasks),
+        len(arrays["atoms"]),
+        arrays.get("noise"),
+    )
+    require(arrays, {"atoms": (size, layout.atom_width)})
+    basis = Basis(prior, layout.points(arrays["atoms"]))
+    if "mean" in arrays:
+        require(arrays, {"mean": (*prior.tasks, size), "root": (*prior.tasks, packed_size(size))})
+        return FusedGP(Posterior(basis, arrays["mean"], unpack_lower(arrays["root"])), noise)
+    require(arrays, {"counts": (size,)})
+    sums = row_sums(basis, basis.points, layout.values(arrays["atoms"]), arrays["counts"].double())
+    return FusedGP(sums.posterior(basis, value_noise(prior, basis.points, noise)), noise)
+
+
+def value_noise(prior: Prior, points: Tensor, noise: Tensor | None) -> Tensor:
+    """Say how far to trust a bare function value: as one observation, else to a tenth of the prior."""
+    return 0.01 * prior.variance(points).mean(-1) if noise is None else noise

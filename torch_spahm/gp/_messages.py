@@ -1,0 +1,110 @@
+"""The arrays that clients and the server exchange, and the checks on those from clients."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_spahm.aggregation import Arrays
+from torch_spahm.errors import InputError
+from torch_spahm.gp._factors import Factor
+from torch_spahm.gp._linalg import diagonal, pack_lower, packed_size, unpack_lower
+from torch_spahm.gp._sums import Sums
+
+MODES = ("paper", "posterior", "exact", "personal")
+
+SUMS = "sums"
+GRADIENT = "gradient"
+
+_ROUNDING = 1e-8
+
+
+class Layout(NamedTuple):
+    """The sizes that a blueprint fixes. An atom is a point followed by each task's value there."""
+
+    width: int
+    tasks: tuple[int, ...]
+
+    @property
+    def atom_width(self) -> int:
+        return self.width + (self.tasks[0] if self.tasks else 1)
+
+    def join(self, points: Tensor, values: Tensor) -> Tensor:
+        return torch.cat([points, values.reshape(-1, len(points)).T], dim=1)
+
+    def points(self, atoms: Tensor) -> Tensor:
+        return atoms[:, : self.width]
+
+    def values(self, atoms: Tensor) -> Tensor:
+        return atoms[:, self.width :].T.reshape(*self.tasks, -1)
+
+
+def on_device(arrays: Arrays, device: torch.device | str | None) -> dict[str, Tensor]:
+    """Move arrays, as float64. The blueprint and the counts stay integers."""
+    return {
+        name: value.to(device, None if name in ("blueprint", "counts") else torch.float64)
+        for name, value in arrays.items()
+    }
+
+
+def require(arrays: Arrays, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    for name, shape in shapes.items():
+        if name not in arrays:
+            raise InputError(f"expected an array {name!r}, got only {sorted(arrays)}")
+        if arrays[name].shape != shape:
+            raise InputError(f"{name}: expected shape {shape}, got {tuple(arrays[name].shape)}")
+        if not arrays[name].isfinite().all():
+            raise InputError(f"{name}: expected finite numbers, got NaN or infinity")
+
+
+def write_factor(factor: Factor) -> dict[str, Tensor]:
+    return {"precision_root": pack_lower(factor.root), "targets": factor.targets}
+
+
+def read_factor(reply: Arrays, layout: Layout) -> Factor:
+    """Read a client's factor. If each task has its own points, the atoms list them task by task."""
+    points, targets = layout.points(reply["atoms"]), reply["targets"]
+    if len(points) != targets.shape[-1]:
+        points = points.reshape(*layout.tasks, -1, layout.width)
+    return Factor(points, unpack_lower(reply["precision_root"]), targets)
+
+
+def check_factor(reply: Arrays, layout: Layout) -> None:
+    count = len(reply["atoms"])
+    if "targets" in reply and layout.tasks and reply["targets"].numel() == count:
+        count = reply["targets"].shape[-1]
+    shapes = {"targets": (count,), "precision_root": (packed_size(count),)}
+    require(reply, {name: (*layout.tasks, *shape) for name, shape in shapes.items()})
+    if not (diagonal(unpack_lower(reply["precision_root"])) > 0).all():
+        raise InputError(
+            "precision_root: expected the Cholesky factor of a positive definite matrix, "
+            "got a diagonal that is not positive"
+        )
+
+
+def write_sums(sums: Sums) -> dict[str, Tensor]:
+    return sums._replace(gram=pack_lower(sums.gram))._asdict()
+
+
+def read_sums(reply: Arrays) -> Sums:
+    lower = unpack_lower(reply["gram"])
+    return Sums(lower + lower.tril(-1).mT, reply["projection"], reply["misfit"], reply["count"])
+
+
+def check_sums(reply: Arrays, layout: Layout, size: int) -> None:
+    shapes = {"gram": (packed_size(size),), "projection": (size,), "misfit": ()}
+    require(
+        reply, {name: (*layout.tasks, *shape) for name, shape in shapes.items()} | {"count": ()}
+    )
+    sums = read_sums(reply)
+    if sums.count < 1 or sums.count != sums.count.round():
+        raise InputError(f"count: expected a number of rows, got {float(sums.count)}")
+    # Sums of real rows make [[gram, projection], [projectionᵀ, misfit]] positive semi-definite.
+    top = torch.cat([sums.gram, sums.projection[..., None]], dim=-1)
+    bottom = torch.cat([sums.projection, sums.misfit[..., None]], dim=-1)
+    moments = torch.cat([top, bottom[..., None, :]], dim=-2)
+    slack = _ROUNDING * diagonal(moments).abs().sum(-1, keepdim=True) + 1e-300
+    diagonal(moments).add_(slack)
+    if torch.linalg.cholesky_ex(moments).info.any():
+        raise InputError("gram, projection and misfit: expected a positive semi-definite matrix")

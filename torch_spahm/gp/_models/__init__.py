@@ -1,0 +1,43 @@
+"""The only code that knows how GPyTorch and BoTorch lay out a model.
+
+`open_model` wraps a user's model in a `ModelView`, which reads and writes a `Posterior`.
+"""
+
+from typing import Any
+
+import gpytorch
+import torch
+
+from torch_spahm.errors import InputError
+from torch_spahm.gp._models.sgpr import SGPRView
+from torch_spahm.gp._models.transforms import is_botorch_wrapper
+from torch_spahm.gp._models.variational import VariationalView
+from torch_spahm.gp._models.view import ModelView, UnsupportedModelError
+
+__all__ = ["ModelView", "UnsupportedModelError", "open_model"]
+
+
+def open_model(model: Any, likelihood: Any = None) -> ModelView:
+    """Return a view of `model`, or raise `UnsupportedModelError`. The model is not changed."""
+    if likelihood is not None and not isinstance(likelihood, gpytorch.likelihoods.Likelihood):
+        raise InputError(
+            f"likelihood: expected a GPyTorch likelihood, got {type(likelihood).__name__}."
+        )
+    core = model.model if is_botorch_wrapper(model) else model
+    name = type(core).__name__
+    for base, view in (
+        (gpytorch.models.ApproximateGP, VariationalView),
+        (gpytorch.models.ExactGP, SGPRView),
+    ):
+        if isinstance(core, base):
+            if type(core).__call__ is not base.__call__:
+                raise UnsupportedModelError(
+                    f"{name} overrides __call__, as deep GPs do, so its predictions do not follow "
+                    "from its inducing points alone."
+                )
+            return view(model, core, likelihood)
+    hint = " If it holds a GP layer, pass that layer." if isinstance(core, torch.nn.Module) else ""
+    raise UnsupportedModelError(
+        f"Expected a GPyTorch ApproximateGP, an ExactGP with an InducingPointKernel or a BoTorch "
+        f"SingleTaskVariationalGP, got {name}.{hint}"
+    )

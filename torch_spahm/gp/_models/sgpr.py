@@ -1,0 +1,182 @@
+"""Exact GPs with an `InducingPointKernel`, whose posterior is computed from the rows they keep."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from gpytorch.kernels import InducingPointKernel
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
+from gpytorch.means import ZeroMean
+from linear_operator import LinearOperator, to_linear_operator
+from linear_operator.operators import KernelLinearOperator
+from torch import Tensor
+
+from torch_spahm.gp._models.view import ModelView, UnsupportedModelError
+from torch_spahm.gp._posterior import Basis, LazyCovariance, Posterior
+from torch_spahm.gp._prior import MeanAndKernel, Prior
+from torch_spahm.gp._sums import row_sums
+
+_BUFFERS = ("fused_mean", "fused_root", "fused_jitter", "fused_for")
+
+
+class SGPRView(ModelView):
+    def __init__(self, model: Any, core: Any, likelihood: Any) -> None:
+        name = type(core).__name__
+        kernels = [m for m in core.modules() if isinstance(m, InducingPointKernel)]
+        if len(kernels) != 1:
+            raise UnsupportedModelError(
+                f"{name}: expected one InducingPointKernel in an ExactGP, got {len(kernels)}."
+            )
+        kernel = kernels[0]
+        if type(kernel) not in (InducingPointKernel, FusedKernel):
+            raise UnsupportedModelError(f"{type(kernel).__name__} is not supported.")
+        if not isinstance(core.likelihood, GaussianLikelihood | FixedNoiseGaussianLikelihood):
+            raise UnsupportedModelError(
+                f"{type(core.likelihood).__name__} is not supported with an InducingPointKernel: "
+                "expected GaussianLikelihood or FixedNoiseGaussianLikelihood."
+            )
+        super().__init__(model, core, core.likelihood, kernel, ())
+        rows = self.stored_rows()
+        if rows is None or rows[0].ndim != 2 or rows[1].ndim != 1 or len(core.train_inputs) != 1:
+            raise UnsupportedModelError(
+                f"{name}: expected training inputs (N, D) and targets (N,) in the model."
+            )
+        if not self._kernel_sees_inputs(rows[0][:8]):
+            raise UnsupportedModelError(
+                f"{name}: expected the InducingPointKernel to be the outermost kernel and to act "
+                "on the model's own inputs, with no active_dims or feature extractor before it."
+            )
+
+    def posterior(self) -> Posterior:
+        if self._holds_fused():
+            return self.holder.posterior(self.prior())
+        x, y = (
+            self.core.train_inputs[0].detach().double(),
+            self.core.train_targets.detach().double(),
+        )
+        basis = Basis(self.prior(), self.points)
+        precision = self.likelihood.noise.detach().to(y).reciprocal().expand_as(y)
+        return row_sums(basis, x, y, precision).posterior(basis, y.new_ones(()))
+
+    def move_points(self, points: Tensor) -> None:
+        if self._holds_fused():
+            super().move_points(points)
+        else:
+            self._release()
+            self.place(points)
+
+    def hold(self, posterior: Posterior, points: Tensor) -> None:
+        self.place(points)
+        moved = posterior.moved(self.points)
+        values = (moved.mean, moved.root, moved.basis.jitter, _fingerprint(self.holder))
+        self._install(dict(zip(_BUFFERS, values, strict=True)))
+
+    def resize_for(self, state: Mapping[str, Tensor], prefix: str) -> None:
+        self._release()
+        self.place(state[f"{prefix}inducing_points"])
+        if all(prefix + name in state for name in _BUFFERS):
+            self._install({name: state[prefix + name] for name in _BUFFERS})
+
+    def place(self, points: Tensor) -> None:
+        super().place(points)
+        # `deepcopy` leaves the kernel in train mode, pointing at the original's likelihood.
+        self.holder.likelihood = self.core.likelihood
+        self.holder.train(self.core.training)
+
+    def _kernels(self) -> list[Any]:
+        return [self.holder.base_kernel]
+
+    def _holds_fused(self) -> bool:
+        return isinstance(self.holder, FusedKernel) and self.holder.is_current()
+
+    def _install(self, buffers: Mapping[str, Tensor]) -> None:
+        self.holder.__class__ = FusedKernel
+        for name, value in buffers.items():
+            self.holder.register_buffer(name, value.to(self.device, copy=True))
+
+    def _release(self) -> None:
+        if isinstance(self.holder, FusedKernel):
+            self.holder.__class__ = InducingPointKernel
+            for name in _BUFFERS:
+                delattr(self.holder, name)
+
+    def _kernel_sees_inputs(self, x: Tensor) -> bool:
+        if self.holder.active_dims is not None or x.shape[-1] != self.width:
+            return False
+        if not any(child is self.holder for child in self.core.children()):
+            return False
+        with torch.no_grad():
+            through_model = self._bare_copy().double().eval().forward(x).covariance_matrix
+            direct = copy.deepcopy(self.holder.base_kernel).double().eval()(x).to_dense()
+        return through_model.shape == direct.shape and torch.allclose(through_model, direct)
+
+
+class FusedKernel(InducingPointKernel):
+    """An `InducingPointKernel` that predicts with a given q(v) instead of the model's own rows.
+
+    q is whitened, so it holds only while the points and the kernel stay as they were. Once
+    training changes them, this is an ordinary `InducingPointKernel` again.
+    """
+
+    def is_current(self) -> bool:
+        now, then = _fingerprint(self), self.fused_for.double()
+        return now.shape == then.shape and torch.allclose(now, then, rtol=3e-7, atol=0)
+
+    def posterior(self, prior: Prior) -> Posterior:
+        basis = Basis(prior, self.inducing_points.detach().double(), self.fused_jitter.double())
+        return Posterior(basis, self.fused_mean.double(), self.fused_root.double())
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **kwargs: Any) -> Any:
+        if self.training or not self.is_current():
+            return super().forward(x1, x2, diag=diag, **kwargs)
+        if diag:
+            return self.base_kernel(x1, x2, diag=True)
+        # This operator keeps its inputs, which is how `_FusedPrediction` learns where to predict.
+        return KernelLinearOperator(x1, x2, covar_func=self.base_kernel)
+
+    def prediction_strategy(self, inputs: Any, prior: Any, labels: Tensor, likelihood: Any) -> Any:
+        if self.is_current():
+            return _FusedPrediction(self, labels.shape)
+        warnings.warn(
+            "This SGPR model has changed since it took the fused posterior, so it predicts from "
+            "its own rows again. Fuse again to bring back what the other clients know.",
+            stacklevel=2,
+        )
+        return super().prediction_strategy(inputs, prior, labels, likelihood)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FusedKernel":
+        other = memo[id(self)] = type(self).__new__(type(self))
+        state = {k: v for k, v in vars(self).items() if not k.startswith("_cached")}
+        state["_added_loss_terms"] = dict.fromkeys(self._added_loss_terms)
+        other.__dict__ = copy.deepcopy(state, memo)
+        return other
+
+
+class _FusedPrediction:
+    """The part of GPyTorch's prediction strategy that `ExactGP.__call__` uses."""
+
+    def __init__(self, kernel: FusedKernel, train_shape: torch.Size) -> None:
+        self.train_shape, self.num_train = train_shape, train_shape.numel()
+        points = kernel.inducing_points
+        process = MeanAndKernel(ZeroMean(), copy.deepcopy(kernel.base_kernel))
+        prior = Prior(process, {"width": points.shape[-1], "tasks": []}).to(points.device)
+        self.posterior = kernel.posterior(prior)
+
+    def exact_prediction(
+        self, test_mean: Tensor, test_test_covar: Any, test_train_covar: Any
+    ) -> tuple[Tensor, LinearOperator]:
+        x, posterior = test_test_covar.x1, self.posterior
+        mean = test_mean + posterior.mean_at(x.double()).to(test_mean)
+        if x.ndim > 2:
+            return mean, to_linear_operator(posterior.covariance_at(x.double()).to(x))
+        return mean, LazyCovariance(x, posterior.covariance_at, posterior.variance_at)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """Like GPyTorch's own strategies, this cache is rebuilt rather than copied."""
+
+
+def _fingerprint(kernel: Any) -> Tensor:
+    tensors = (kernel.inducing_points, *kernel.base_kernel.parameters())
+    return torch.cat([tensor.detach().double().reshape(-1) for tensor in tensors])

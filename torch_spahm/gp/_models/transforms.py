@@ -1,0 +1,98 @@
+"""BoTorch's input and outcome transforms, recognised by name since BoTorch is optional."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from torch_spahm.gp._prior import Units
+
+
+def is_botorch_wrapper(model: Any) -> bool:
+    return _is_a(model, "ApproximateGPyTorchModel")
+
+
+def unsupported_transform(model: Any) -> str | None:
+    """Name the first transform that is not one affine map of every column, if there is one."""
+    inputs, outcome = _transforms(model)
+    if inputs is not None and not (
+        is_botorch_wrapper(model)
+        and _is_a(inputs, "AffineInputTransform")
+        and inputs.transform_on_train
+        and inputs.transform_on_eval
+        and not inputs.reverse
+        and not hasattr(inputs, "indices")
+        and not inputs.batch_shape
+    ):
+        return type(inputs).__name__
+    if outcome is not None and not (
+        is_botorch_wrapper(model)
+        and type(outcome).__name__ == "Standardize"
+        and outcome._outputs is None
+    ):
+        return type(outcome).__name__
+    return None
+
+
+def has_transforms(model: Any) -> bool:
+    return any(transform is not None for transform in _transforms(model))
+
+
+def read_units(model: Any, width: int, tasks: tuple[int, ...]) -> Units:
+    inputs, outcome = _transforms(model)
+    units = Units(width, tasks)
+    with torch.no_grad():
+        if inputs is not None:
+            units.offset.copy_(inputs.offset.reshape(-1))
+            units.log_stretch.copy_(inputs.coefficient.double().log().reshape(-1))
+        if outcome is not None:
+            units.shift.copy_(outcome.means.reshape(tasks))
+            units.log_scale.copy_(outcome.stdvs.double().log().reshape(tasks))
+    return units
+
+
+def write_units(model: Any, units: Units) -> None:
+    inputs, outcome = _transforms(model)
+    if inputs is not None:
+        inputs._offset = units.offset.detach()[None].to(inputs._offset, copy=True)
+        inputs._coefficient = units.log_stretch.detach().exp()[None].to(inputs._coefficient)
+    if outcome is not None:
+        outcome.means = units.shift.detach().reshape(1, -1).to(outcome.means, copy=True)
+        outcome.stdvs = units.scale.detach().reshape(1, -1).to(outcome.stdvs)
+        outcome._stdvs_sq = outcome.stdvs.square()
+
+
+@contextmanager
+def changing_units(model: Any, width: int, tasks: tuple[int, ...]) -> Iterator[None]:
+    """Keep the model trainable while the block changes its transforms.
+
+    BoTorch stores its rows already transformed, and relearns its bounds in each training step.
+    """
+    old = read_units(model, width, tasks)
+    yield
+    new = read_units(model, width, tasks)
+    if all(map(torch.equal, old.parameters(), new.parameters())):
+        return
+    core, inputs = model.model, _transforms(model)[0]
+    if inputs is not None:
+        inputs.learn_coefficients = False
+    if getattr(core, "train_inputs", None):
+        x = core.train_inputs[0]
+        core.train_inputs = [new.inward(old.outward(x.cpu())).to(x)]
+    if getattr(core, "train_targets", None) is not None:
+        y = core.train_targets
+        core.train_targets = (
+            (y.cpu().double() * old.scale + old.shift - new.shift) / new.scale
+        ).to(y)
+
+
+def _transforms(model: Any) -> tuple[Any, Any]:
+    return getattr(model, "input_transform", None), getattr(model, "outcome_transform", None)
+
+
+def _is_a(value: Any, name: str) -> bool:
+    return any(
+        base.__name__ == name and base.__module__.startswith("botorch.")
+        for base in type(value).__mro__
+    )

@@ -1,0 +1,104 @@
+"""The shared model plus one client's own correction to it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_spahm._storage import PathLike, read_tensors, write_tensors
+from torch_spahm.errors import InputError
+from torch_spahm.gp._fused import FusedGP, Predictor, write_fused
+from torch_spahm.gp._learner import fit_sparse_gp
+from torch_spahm.gp._linalg import cholesky, solve_lower
+from torch_spahm.gp._models import open_model
+from torch_spahm.gp._rows import as_rows
+
+_KIND = "personal-gp"
+_VERSION = 1
+
+
+class PersonalGP(Predictor):
+    """A fused GP, corrected near one client's rows by a small GP on their residuals.
+
+    The correction applies in full within the ellipsoid that holds the client's inputs, and fades
+    outside it. A client's rows cannot show how far its own bias extends, so elsewhere the shared
+    model stands. Get one from `fit` or `load`.
+
+    Attributes:
+        shared: The fused GP.
+    """
+
+    def __init__(
+        self, shared: FusedGP, corrections: list[FusedGP], region: dict[str, Tensor]
+    ) -> None:
+        self.shared, self._prior = shared, shared._prior
+        self._corrections, self._region = corrections, region
+
+    @classmethod
+    def fit(
+        cls, shared: FusedGP, x: Any, y: Any, *, num_inducing: int = 50, seed: int = 0
+    ) -> "PersonalGP":
+        """Fit the correction to one client's inputs (N, D) and targets, (N,) or (N, T).
+
+        `num_inducing` and `seed` are those of `fit_sparse_gp`. Nothing is sent anywhere.
+        """
+        if shared.noise is None:
+            raise InputError("A personal correction needs a fused GP with a Gaussian likelihood.")
+        x, y = as_rows(x, y, shared._prior.width, shared._prior.tasks)
+        x, y = x.to(shared.noise.device), y.to(shared.noise.device)
+        corrections = []
+        for residual in (y - shared._mean_at(x)).reshape(-1, len(x)):
+            view = open_model(fit_sparse_gp(x, residual, num_inducing, seed))
+            own = view.posterior()
+            corrections.append(FusedGP(own.moved(own.basis.points), view.noise))
+        centred = x - x.mean(0)
+        # The ridge lets a feature that is constant at this client differ a little.
+        spread = centred.square().mean(0) + shared.inducing_points.var(0, correction=0)
+        root = cholesky(centred.T @ centred / len(x) + torch.diag(1e-6 * spread + 1e-12))
+        radius = solve_lower(root, centred.T).norm(dim=0).max()
+        return cls(shared, corrections, {"centre": x.mean(0), "root": root, "radius": radius})
+
+    def save(self, path: PathLike) -> None:
+        """Write a versioned safetensors file, which includes the shared model."""
+        parts = [self._region, *map(write_fused, [self.shared, *self._corrections])]
+        tensors = {
+            f"{i}/{name}": value for i, part in enumerate(parts) for name, value in part.items()
+        }
+        write_tensors(path, _KIND, _VERSION, tensors, {"parts": len(parts)})
+
+    @classmethod
+    def load(cls, path: PathLike, *, like: Any = None) -> "PersonalGP":
+        """Read what `save` wrote, onto the CPU. `like` is as in `FusedGP.from_arrays`."""
+        _, tensors, fields = read_tensors(path, _KIND, _VERSION)
+        parts: list[dict[str, Tensor]] = [{} for _ in range(fields["parts"])]
+        for key, value in tensors.items():
+            index, name = key.split("/")
+            parts[int(index)][name] = value
+        region, shared, *corrections = parts
+        fused = FusedGP.from_arrays(shared, like=like)
+        return cls(fused, [FusedGP.from_arrays(part) for part in corrections], region)
+
+    def _weight(self, x: Tensor) -> Tensor:
+        region = self._region
+        distance = solve_lower(region["root"], (x - region["centre"]).mT).norm(dim=-2)
+        return torch.exp(-0.5 * (distance - region["radius"]).clamp_min(0) ** 2)
+
+    def _stack(self, per_task: list[Tensor]) -> Tensor:
+        return torch.stack(per_task) if self._prior.tasks else per_task[0]
+
+    def _mean_at(self, x: Tensor) -> Tensor:
+        own = self._stack([part._mean_at(x) for part in self._corrections])
+        return self.shared._mean_at(x) + self._weight(x) * own
+
+    def _variance_at(self, x: Tensor) -> Tensor:
+        own = self._stack([part._variance_at(x) for part in self._corrections])
+        return self.shared._variance_at(x) + self._weight(x) ** 2 * own
+
+    def _covariance_at(self, x: Tensor) -> Tensor:
+        own = self._stack([part._covariance_at(x) for part in self._corrections])
+        weight = self._weight(x)
+        return self.shared._covariance_at(x) + weight[..., :, None] * own * weight[..., None, :]
+
+    def _noise_at(self, x: Tensor) -> Tensor:
+        own = self._stack([part._noise_at(x) for part in self._corrections])
+        return torch.lerp(self.shared._noise_at(x), own, self._weight(x) ** 2)

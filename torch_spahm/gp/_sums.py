@@ -1,0 +1,92 @@
+"""The additive statistics from which a sparse GP's posterior and bound follow (Gal et al. 2014)."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_spahm.gp._linalg import diagonal, eye_like, root_of_inverse, times
+from torch_spahm.gp._posterior import CHUNK, Basis, Posterior
+
+
+class Sums(NamedTuple):
+    """Sums over observations r = aᵀ·v + noise, where a is a row's whitened features."""
+
+    gram: Tensor  # Σ a·aᵀ, (*tasks, M, M)
+    projection: Tensor  # Σ a·r, (*tasks, M)
+    misfit: Tensor  # Σ r² plus the prior variance that the points leave unexplained, (*tasks,)
+    count: Tensor  # (), the number of observations
+
+    @classmethod
+    def of(cls, features: Tensor, residual: Tensor, prior_variance: Tensor) -> "Sums":
+        """Sum over N observations, given (*tasks, M, N), (*tasks, N) and their total variance."""
+        gram = features @ features.mT
+        misfit = residual.square().sum(-1) + prior_variance - diagonal(gram).sum(-1)
+        return cls(gram, times(features, residual), misfit, gram.new_tensor(residual.shape[-1]))
+
+    def posterior(self, basis: Basis, noise: Tensor) -> Posterior:
+        """Return the best q(v), for a noise variance of shape `tasks`."""
+        root = root_of_inverse(eye_like(self.gram) + self.gram / noise[..., None, None])
+        mean = times(root, times(root.mT, self.projection)) / noise[..., None]
+        return Posterior(basis, mean, root)
+
+    def expected_log_likelihood(self, mean: Tensor, root: Tensor, noise: Tensor) -> Tensor:
+        moment = root @ root.mT + mean[..., :, None] * mean[..., None, :]
+        error = self.misfit - 2 * (mean * self.projection).sum(-1)
+        error = error + (moment * self.gram).sum((-2, -1))
+        return -0.5 * (error / noise + self.count * (2 * math.pi * noise).log()).sum()
+
+    def bound(self, posterior: Posterior, noise: Tensor) -> Tensor:
+        """Return the evidence lower bound: Titsias' collapsed one, if q is the best.
+
+        q is held fixed. At the best q that leaves the gradient exact, by the envelope theorem.
+        """
+        mean, root = posterior.mean.detach(), posterior.root.detach()
+        divergence = 0.5 * (mean.square().sum() + root.square().sum() - mean.numel())
+        divergence = divergence - diagonal(root).log().sum()
+        return self.expected_log_likelihood(mean, root, noise) - divergence
+
+
+def total(parts: Iterable[Sums]) -> Sums:
+    """Add up one or more `Sums`, holding two at a time."""
+    iterator = iter(parts)
+    result = next(iterator)
+    for part in iterator:
+        result = Sums(*(a + b for a, b in zip(result, part, strict=True)))
+    return result
+
+
+def row_sums(basis: Basis, x: Tensor, y: Tensor, precision: Tensor | None = None) -> Sums:
+    """Stream over inputs (N, D) and targets (*tasks, N), weighting each by `precision` (N,)."""
+
+    def chunks() -> Iterator[Sums]:
+        for first in range(0, len(x), CHUNK):
+            rows = slice(first, first + CHUNK)
+            features = basis.features(x[rows])
+            residual = y[..., rows] - basis.prior.mean(x[rows])
+            variance = basis.prior.variance(x[rows])
+            if precision is not None:
+                weight = precision[rows].sqrt()
+                features, residual = features * weight, residual * weight
+                variance = variance * weight**2
+            yield Sums.of(features, residual, variance.sum(-1))
+
+    return total(chunks())
+
+
+def row_gradient(posterior: Posterior, noise: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Return these rows' share of the bound's gradient, at the best q for all the rows.
+
+    The entries are for the hyperparameters, then the log noise, then the points.
+    """
+    prior = posterior.basis.prior.tracking_gradient()
+    log_noise = noise.log().requires_grad_()
+    points = posterior.basis.points.clone().requires_grad_()
+    with torch.enable_grad():
+        for inputs, targets in zip(x.split(CHUNK), y.split(CHUNK, dim=-1), strict=True):
+            sums = row_sums(Basis(prior, points), inputs, targets)
+            sums.expected_log_likelihood(posterior.mean, posterior.root, log_noise.exp()).backward()
+    others = [torch.zeros_like(t) if t.grad is None else t.grad for t in (log_noise, points)]
+    return torch.cat([prior.gradient, *(part.reshape(-1) for part in others)])
