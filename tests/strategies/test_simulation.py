@@ -3,6 +3,7 @@ import io
 import logging
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from flwr.app import ArrayRecord
@@ -72,8 +73,9 @@ def test_the_ray_engine_switches_off_outside_calls_and_restores_the_environment(
         seen.update(os.environ, has_file=(Path.home() / "ray_bootstrap_config.yaml").exists())
         raise InterruptedError
 
+    importlib.import_module("flwr.simulation")
     monkeypatch.setattr("ray.init", stop_at_init)
-    monkeypatch.setattr(_ray, "telemetry", stand_in := type("Telemetry", (), {}))
+    monkeypatch.setattr(_ray, "telemetry", stand_in := SimpleNamespace())
     monkeypatch.delenv("RAY_USAGE_STATS_ENABLED")
     before = dict(os.environ)
     with pytest.raises(InterruptedError):

@@ -49,8 +49,10 @@ def run_on_ray(
 ) -> None:
     if importlib.util.find_spec("ray") is None:
         raise ImportError("engine='ray' needs Ray: pip install 'torch-spahm[ray]'")
+    from flwr.simulation import run_simulation  # sets switches that Ray reads on import
+
+    # isort: split
     import ray
-    from flwr.simulation import run_simulation
 
     server = ServerApp()
 

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from flwr.client import NumPyClient
+from flwr.clientapp import ClientApp
+from flwr.server import ServerConfig
+from flwr.server.compat import start_grid
+from flwr.serverapp import ServerApp
+
+from tests.strategies.federations import (
+    HELD,
+    TRUTH,
+    CentringAggregator,
+    arrays_of,
+    local_atoms,
+    plain_app,
+)
+from torch_spahm.strategies import LegacySPAHMStrategy, SPAHMStrategy, simulate
+
+
+class Client(NumPyClient):
+    def __init__(self, index, fault):
+        self.index, self.fault = index, fault
+
+    def fit(self, parameters, config):
+        if self.index == 4:
+            return self.fault(), 1, {}
+        atoms = local_atoms(self.index, config["server-round"])
+        return [atoms], len(atoms), {"client-id": self.index, "epochs": config.get("epochs", 0)}
+
+    def evaluate(self, parameters, config):
+        if self.index == 4:
+            return float("nan"), 1, {}
+        assert config["array-names"].startswith("atoms,assignment,")
+        atoms, assignment, *_ = parameters
+        return float(np.abs(atoms[assignment] - TRUTH[HELD[self.index]]).max()), 1, {}
+
+
+def run_legacy(strategy, make_client, num_nodes, num_rounds):
+    server, histories = ServerApp(), []
+
+    @server.main()
+    def main(grid, context):
+        config = ServerConfig(num_rounds=num_rounds)
+        histories.append(start_grid(grid=grid, strategy=strategy, config=config))
+
+    app = ClientApp(lambda context: make_client(context.node_config["partition-id"]).to_client())
+    simulate(server, app, num_nodes)
+    return histories[0]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [lambda: 1 / 0, list, lambda: [np.ones((2, 3))], lambda: [np.full((1, 2), np.nan)]],
+    ids=["raises", "sends nothing", "too wide", "NaN"],
+)
+def test_numpy_clients_get_the_same_fusion_despite_a_bad_one(fault):
+    strategy = LegacySPAHMStrategy(on_fit_config_fn=lambda server_round: {"epochs": server_round})
+    history = run_legacy(strategy, lambda index: Client(index, fault), 5, 2)
+    expected = arrays_of(simulate(SPAHMStrategy(), plain_app(), 4, num_rounds=2))
+    np.testing.assert_array_equal(strategy.arrays["atoms"], expected["atoms"])
+    assert history.metrics_distributed_fit["num-rejected"] == [(1, 1), (2, 1)]
+    assert dict(history.metrics_distributed_fit["epochs"]) == pytest.approx({1: 1, 2: 2})
+    assert 0 < history.losses_distributed[-1][1] < 0.4
+
+
+def test_a_resumed_run_goes_on_counting_rounds(tmp_path):
+    unbroken = LegacySPAHMStrategy()
+    run_legacy(unbroken, lambda index: Client(index, None), 4, 2)
+    for _ in range(2):
+        resumed = LegacySPAHMStrategy(checkpoint_dir=tmp_path)
+        run_legacy(resumed, lambda index: Client(index, None), 4, 1)
+    np.testing.assert_array_equal(resumed.arrays["atoms"], unbroken.arrays["atoms"])
+
+
+def test_named_arrays_serve_other_stages():
+    class Centring(Client):
+        def fit(self, parameters, config):
+            atoms = local_atoms(self.index)
+            if config["stage"] == "centre":
+                return [atoms.sum(0), np.array(len(atoms))], 1, {"array-names": "sum,count"}
+            shared = dict(zip(config["array-names"].split(","), parameters, strict=True))
+            return [atoms - shared["centre"]], 1, {}
+
+    strategy = LegacySPAHMStrategy(aggregator=CentringAggregator(), fraction_evaluate=0)
+    history = run_legacy(strategy, lambda index: Centring(index, None), 4, 5)
+    pooled = np.concatenate([local_atoms(index) for index in range(4)])
+    np.testing.assert_allclose(strategy.arrays["centre"], pooled.mean(0))
+    assert history.metrics_distributed_fit["aggregated"] == [(1, 1), (2, 1)]
