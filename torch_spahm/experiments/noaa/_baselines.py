@@ -1,0 +1,66 @@
+"""Predictors that owe nothing to SPAHM."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_spahm.experiments.noaa._scores import Prediction, Predictor
+from torch_spahm.experiments.noaa._task import Rows
+from torch_spahm.gp import SparseGP
+
+
+def persistence(train: Rows) -> Predictor:
+    """Repeat yesterday, with the spread that this had on the training rows."""
+    variance = (train.y - train.previous).square().mean()
+    return lambda rows: Prediction(rows.previous, variance.expand(len(rows)))
+
+
+def linear(train: Rows) -> Predictor:
+    """Ordinary least squares on the same features."""
+    centre, level = train.x.mean(0), train.y.mean()
+    weights = torch.linalg.lstsq(train.x - centre, train.y - level, driver="gelsd").solution
+    variance = ((train.x - centre) @ weights + level - train.y).square().mean()
+    return lambda rows: Prediction((rows.x - centre) @ weights + level, variance.expand(len(rows)))
+
+
+def sparse_gp(model: SparseGP) -> Predictor:
+    @torch.no_grad()
+    def predict(rows: Rows) -> Prediction:
+        latent = model(rows.x)
+        return Prediction(latent.mean, latent.variance + model.likelihood.noise)
+
+    return predict
+
+
+def robust_committee(experts: Sequence[SparseGP]) -> Predictor:
+    """The robust Bayesian committee machine, for experts that each have their own prior.
+
+    Expert j counts β_j = ½ log(prior variance / posterior variance) times. Its own prior is
+    divided out, and the average prior multiplied in once. With one prior for all, this is the
+    usual formula. The noise is the experts', weighted by the precision that each adds.
+    """
+
+    @torch.no_grad()
+    def predict(rows: Rows) -> Prediction:
+        prior_mean = _column([expert.mean_module.constant for expert in experts])
+        prior_variance = _column([expert.covar_module.outputscale for expert in experts])
+        noise = _column([expert.likelihood.noise for expert in experts])
+        moments = [(f.mean, f.variance) for f in (expert(rows.x) for expert in experts)]
+        mean, variance = map(torch.stack, zip(*moments, strict=True))  # (J, N)
+
+        weight = 0.5 * (prior_variance / variance).log().clamp_min(0)
+        added = weight * (1 / variance - 1 / prior_variance)
+        shift = weight * (mean / variance - prior_mean / prior_variance)
+        base = 1 / prior_variance.mean()
+        precision = base + added.sum(0)
+        return Prediction(
+            (base * prior_mean.mean() + shift.sum(0)) / precision,
+            (1 + base * noise.mean() + (added * noise).sum(0)) / precision,
+        )
+
+    return predict
+
+
+def _column(scalars: Sequence[Tensor]) -> Tensor:
+    return torch.stack([scalar.reshape(1) for scalar in scalars])

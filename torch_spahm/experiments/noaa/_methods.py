@@ -1,0 +1,176 @@
+"""The methods of the table. They share one split, one set of local models and each federation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from rich.progress import Progress
+from sklearn.cluster import KMeans
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
+
+from torch_spahm import gp
+from torch_spahm.experiments._study import track
+from torch_spahm.experiments.noaa import _baselines as baselines
+from torch_spahm.experiments.noaa._federation import Federated, federate
+from torch_spahm.experiments.noaa._scores import Fitted, Prediction, Predictor
+from torch_spahm.experiments.noaa._settings import Settings
+from torch_spahm.experiments.noaa._task import Rows, Split, pool
+
+LOCAL_POINTS = 50
+_KMEANS_ROWS = 30_000
+
+
+@dataclass
+class Trial:
+    """One repetition. Each costly step is done when a method first needs it, and only once."""
+
+    split: Split
+    settings: Settings
+    seed: int
+    progress: Progress
+    federations: dict[str, Federated] = field(default_factory=dict)
+
+    @cached_property
+    def local_models(self) -> list[gp.SparseGP]:
+        return self.train_locally(LOCAL_POINTS)
+
+    @cached_property
+    def pooled_rows(self) -> Rows:
+        return pool(self.split.train)
+
+    @property
+    def fused_size(self) -> int:
+        """How many points the match finds, which is the same in every mode."""
+        run = next(iter(self.federations.values()), None) or self.matched("paper")
+        return len(run.arrays["atoms"])
+
+    def train_locally(self, size: int) -> list[gp.SparseGP]:
+        budget = self.settings.local_iterations
+        states = track(self.split.train, f"Training each state's {size}-point GP", self.progress)
+        return [gp.fit_sparse_gp(s.x, s.y, size, self.seed, max_iterations=budget) for s in states]
+
+    def matched(self, mode: str) -> Federated:
+        if mode not in self.federations:
+            self.federations[mode] = self.federate(mode)
+        return self.federations[mode]
+
+    def federate(self, mode: str, points: Tensor | None = None) -> Federated:
+        steps = self.settings.learning_steps if mode == "exact" else 0
+        aggregator = gp.GPAggregator(mode, learning_steps=steps, points=points, seed=self.seed)
+        engine = self.settings.engine
+        return federate(aggregator, self.local_models, self.split.train, engine, self.progress)
+
+    def shared_by_all(self, predictor: Predictor, costs: dict[str, float]) -> Fitted:
+        return Fitted([predictor] * len(self.split.states), costs)
+
+
+def _persistence(trial: Trial) -> Fitted:
+    return Fitted([*map(baselines.persistence, trial.split.train)], _costs(0))
+
+
+def _linear(trial: Trial) -> Fitted:
+    return trial.shared_by_all(baselines.linear(trial.pooled_rows), _pooling_costs(trial, 0))
+
+
+def _local(size: int, trial: Trial) -> Fitted:
+    models = trial.local_models if size == LOCAL_POINTS else trial.train_locally(size)
+    points = np.mean([len(gp.get_inducing_points(model)) for model in models])
+    return Fitted([*map(baselines.sparse_gp, models)], _costs(float(points)))
+
+
+def _paper(trial: Trial) -> Fitted:
+    run = trial.matched("paper")
+    own = (gp.GPClient(model).predictor(run.arrays) for model in trial.local_models)
+    return Fitted([*map(_predictor, own)], run.costs)
+
+
+def _fused(mode: str, trial: Trial) -> Fitted:
+    return _from_run(trial.matched(mode), trial)
+
+
+def _personal(trial: Trial) -> Fitted:
+    run = trial.matched("exact")
+    shared = gp.FusedGP.from_arrays(run.arrays)
+    states = track(trial.split.train, "Fitting each state's correction", trial.progress)
+    own = (gp.PersonalGP.fit(shared, rows.x, rows.y, seed=trial.seed) for rows in states)
+    return Fitted([*map(_predictor, own)], run.costs)
+
+
+def _pooled(trial: Trial) -> Fitted:
+    rows, size, settings = trial.pooled_rows, trial.fused_size, trial.settings
+    model = gp.fit_sparse_gp(
+        rows.x,
+        rows.y,
+        size,
+        trial.seed,
+        max_iterations=settings.pooled_iterations,
+        max_rows=settings.pooled_search_rows,
+    )
+    return trial.shared_by_all(baselines.sparse_gp(model), _pooling_costs(trial, size))
+
+
+def _committee(trial: Trial) -> Fitted:
+    models = trial.local_models
+    points = [gp.get_inducing_points(model) for model in models]
+    # Each sends its points, q's mean and triangular root, the lengthscales and three scalars.
+    numbers = [
+        m * width + m + m * (m + 1) / 2 + width + 3 for m, width in (z.shape for z in points)
+    ]
+    costs = _costs(sum(map(len, points)), 1, points[0].element_size() * float(np.mean(numbers)))
+    return trial.shared_by_all(baselines.robust_committee(models), costs)
+
+
+def _exact_at_random(trial: Trial) -> Fitted:
+    x = trial.pooled_rows.x
+    chosen = np.random.default_rng(trial.seed).permutation(len(x))[: trial.fused_size]
+    return _from_run(trial.federate("exact", x[chosen]), trial)
+
+
+def _exact_at_kmeans(trial: Trial) -> Fitted:
+    scaler = StandardScaler()
+    x = scaler.fit_transform(trial.pooled_rows.x.numpy())
+    sample = np.random.default_rng(trial.seed).permutation(x)[:_KMEANS_ROWS]
+    centres = KMeans(trial.fused_size, random_state=trial.seed).fit(sample).cluster_centers_
+    points = torch.from_numpy(scaler.inverse_transform(centres))
+    return _from_run(trial.federate("exact", points), trial)
+
+
+FITTERS: Mapping[str, Callable[[Trial], Fitted]] = {
+    "persistence": _persistence,
+    "linear": _linear,
+    "local-50": partial(_local, LOCAL_POINTS),
+    "local-300": partial(_local, 300),
+    "spahm": _paper,
+    "spahm-posterior": partial(_fused, "posterior"),
+    "spahm-exact": partial(_fused, "exact"),
+    "spahm-personal": _personal,
+    "pooled": _pooled,
+    "robust-bcm": _committee,
+    "exact-random": _exact_at_random,
+    "exact-kmeans": _exact_at_kmeans,
+}
+
+
+def _from_run(run: Federated, trial: Trial) -> Fitted:
+    return trial.shared_by_all(_predictor(gp.FusedGP.from_arrays(run.arrays)), run.costs)
+
+
+def _predictor(model: gp.FusedGP | gp.PersonalGP) -> Predictor:
+    def predict(rows: Rows) -> Prediction:
+        targets = model.predict(rows.x, observation_noise=True)
+        return Prediction(targets.mean, targets.variance)
+
+    return predict
+
+
+def _costs(points: float, rounds: int = 0, sent: float = 0) -> dict[str, float]:
+    return {"num_inducing": points, "rounds": rounds, "bytes_per_client": sent}
+
+
+def _pooling_costs(trial: Trial, points: int) -> dict[str, float]:
+    """Pooling is one round in which each state sends its rows."""
+    rows = trial.pooled_rows
+    return _costs(points, 1, (rows.x.nbytes + rows.y.nbytes) / len(trial.split.states))

@@ -1,0 +1,50 @@
+"""What a run of the study does, and how hard each part trains."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch_spahm.experiments._study import choose_methods
+
+Engine = Literal["embedded", "ray"]
+
+_BASELINES = ("persistence", "linear", "local-50")
+_SPAHM = ("spahm", "spahm-posterior", "spahm-exact", "spahm-personal")
+_CONTROLS = ("robust-bcm", "exact-random", "exact-kmeans")
+METHODS = (*_BASELINES, "local-300", *_SPAHM, "pooled", *_CONTROLS)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All of it is recorded in results.json.
+
+    Attributes:
+        rows: Training rows in each state, or None for all that are not held out.
+        test_rows: The size of the USA test set, and of the states' own test sets together.
+        lag: Whether the previous day's temperature is a feature.
+        local_iterations: The L-BFGS budget of each state's model.
+        learning_steps: Steps up the pooled bound in the methods that send exact sums.
+        pooled_iterations: The L-BFGS budget of the pooled model.
+        pooled_search_rows: How many rows its search sees. Its posterior uses them all.
+    """
+
+    methods: list[str]
+    rows: int | None = 2000
+    test_rows: int = 10_000
+    lag: bool = True
+    engine: Engine = "embedded"
+    local_iterations: int = 200
+    learning_steps: int = 0
+    pooled_iterations: int = 100
+    pooled_search_rows: int = 100_000
+
+
+def noaa_settings(methods: str | None, rows: int | None, lag: bool, engine: Engine) -> Settings:
+    chosen = choose_methods(methods, METHODS, default=(*_BASELINES, *_SPAHM, *_CONTROLS))
+    if not lag and "persistence" not in (methods or "").lower():
+        chosen = [name for name in chosen if name != "persistence"]  # it sees what no other may
+    return Settings(chosen, rows=rows, lag=lag, engine=engine)
+
+
+def demo_settings(methods: str | None, engine: Engine) -> Settings:
+    chosen = choose_methods(methods, METHODS, default=(*_BASELINES, *_SPAHM[:3]))
+    return Settings(chosen, rows=300, test_rows=3000, engine=engine, local_iterations=60)

@@ -1,0 +1,114 @@
+"""The prediction task: its features, and one random split into training and test rows."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torch_spahm.errors import InputError
+
+FEATURES = ("day", "month", "year", "latitude", "longitude", "elevation_m", "previous_temp_f")
+PLACE = [FEATURES.index("longitude"), FEATURES.index("latitude")]
+
+MIN_STATE_ROWS = 20
+_MOST_HELD_OUT = 0.1  # of a state's rows, for each of the two test sets
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Features (N, D), temperatures (N,), and the previous day's temperatures (N,)."""
+
+    x: Tensor
+    y: Tensor
+    previous: Tensor
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, index: np.ndarray) -> "Rows":
+        return Rows(self.x[index], self.y[index], self.previous[index])
+
+
+def pool(parts: Sequence[Rows]) -> Rows:
+    return Rows(*map(torch.cat, zip(*((p.x, p.y, p.previous) for p in parts), strict=True)))
+
+
+@dataclass(frozen=True)
+class Task:
+    """Every usable row, and the positions among them of each state's."""
+
+    rows: Rows
+    states: dict[str, np.ndarray]
+
+    def stations(self) -> dict[str, np.ndarray]:
+        """Return the longitude and latitude, (S, 2), of each state's stations."""
+        places = self.rows.x[:, PLACE].numpy()
+        return {
+            state: pd.DataFrame(places[index]).drop_duplicates().to_numpy()
+            for state, index in self.states.items()
+        }
+
+
+@dataclass(frozen=True)
+class Split:
+    """Each state's training and test rows, and a test set from all states. No two share a row."""
+
+    states: list[str]
+    train: list[Rows]
+    test_self: list[Rows]
+    test_usa: Rows
+
+
+def make_task(weather: pd.DataFrame, *, lag: bool) -> Task:
+    """Keep the rows that have a previous day, even without `lag`, so both tasks have one set."""
+    station = pd.factorize(weather["station"])[0]
+    day = weather["date"].to_numpy().astype("datetime64[D]").astype(np.int64)
+    temperature = weather["temp_f"].to_numpy()
+    # A missing day is an absent row, so the row before is not always the day before.
+    index = pd.MultiIndex.from_arrays([station, day])
+    before = index.get_indexer(pd.MultiIndex.from_arrays([station, day - 1]))
+    usable = before >= 0
+    counts = (
+        weather["state"][usable].value_counts().reindex(weather["state"].unique(), fill_value=0)
+    )
+    small = sorted(counts.index[counts < MIN_STATE_ROWS])
+    if len(counts) - len(small) < 2:
+        raise InputError(
+            f"Expected at least 2 states with {MIN_STATE_ROWS} rows that follow another day's, "
+            f"got {len(counts) - len(small)}. Give data from more stations or more days."
+        )
+    if small:
+        message = f"Left out {', '.join(small)}: fewer than {MIN_STATE_ROWS} usable rows."
+        warnings.warn(message, stacklevel=2)
+        usable &= ~weather["state"].isin(small).to_numpy()
+
+    kept, previous = weather[usable], temperature[before[usable]]
+    dates, longitude = kept["date"].dt, kept["longitude"]
+    west = longitude.where(longitude <= 0, longitude - 360)  # the Aleutians cross 180°
+    columns = [dates.day, dates.month, dates.year, kept["latitude"], west, kept["elevation_m"]]
+    x = np.column_stack([*columns, previous] if lag else columns)
+    rows = Rows(*map(torch.from_numpy, (x, temperature[usable], previous)))
+    groups = kept.groupby("state").indices
+    return Task(rows, {str(state): np.asarray(index) for state, index in groups.items()})
+
+
+def split_task(task: Task, train_rows: int | None, test_rows: int, seed: int) -> Split:
+    """Draw `test_rows` for the USA, as many again split evenly among the states, then the rest.
+
+    Each state trains on `train_rows`, or on all that it has left. A state's share of the USA
+    test set is its share of all rows.
+    """
+    random = np.random.default_rng(seed)
+    train, test_self, test_usa = [], [], []
+    for index in task.states.values():
+        shares = np.array([len(index) / len(task.rows), 1 / len(task.states)])
+        sizes = np.clip(np.round(test_rows * shares), 1, _MOST_HELD_OUT * len(index)).astype(int)
+        usa, own, rest = np.split(random.permutation(index), sizes.cumsum())
+        test_usa.append(usa)
+        test_self.append(task.rows.take(own))
+        train.append(task.rows.take(rest[:train_rows]))
+    return Split(list(task.states), train, test_self, task.rows.take(np.concatenate(test_usa)))
