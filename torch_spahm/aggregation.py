@@ -55,6 +55,11 @@ class Aggregator:
         self.seed = seed
         self.device = device
 
+    @property
+    def num_rounds(self) -> int:
+        """How many rounds it takes to go through every stage once."""
+        return 1
+
     def next_stage(self, state: Arrays) -> str | None:
         """Name what the clients are asked for next, or None if nothing is left to ask."""
         return MATCH
@@ -77,7 +82,7 @@ class Aggregator:
     def layout(self, stage: str, reply: Arrays) -> Hashable:
         """Describe what all replies must have in common. The majority's layout is the sound one.
 
-        Outside a match that is every array's name and shape, as replies to be summed need.
+        It is any value but None. Outside a match it is every array's name and shape, as sums need.
         """
         if stage == MATCH:
             return ()

@@ -234,7 +234,7 @@ def test_an_even_split_of_widths_is_not_settled_by_order(caplog):
     app = plain_app(lambda client, _: content(np.ones((1, 2 + client % 2))))
     assert not run(SPAHMStrategy(), Network(app, SOUND)).arrays
     assert "evenly split" in caplog.text
-    assert "ended without a fused set" in caplog.text
+    assert "ended without a result" in caplog.text
 
 
 def test_a_client_id_stays_with_the_node_that_has_it(caplog):

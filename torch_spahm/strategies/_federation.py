@@ -41,8 +41,15 @@ class Federation:
         return self.aggregator.next_stage(self.ledger.state)
 
     @property
-    def has_fused(self) -> bool:
-        return bool(self.ledger.uploads)
+    def has_result(self) -> bool:
+        """Whether there is a fused set, or the outcome of an aggregator that needs none."""
+        return bool(self.ledger.uploads) or self.stage is None
+
+    def log_if_unfinished(self) -> None:
+        if not self.has_result:
+            logger.error("The run ended without a result: see above, or raise num_rounds.")
+        elif self.stage not in (None, MATCH):
+            logger.warning("The run ended before stage %r: raise num_rounds.", self.stage)
 
     def begin_with(self, arrays: Arrays) -> None:
         """Take the caller's initial arrays as the state, unless there is one already."""
@@ -63,7 +70,7 @@ class Federation:
         """Aggregate the sound uploads. Return whether the result moved on, and the metrics."""
         stage, updated = self.stage, None
         if stage is not None:
-            screen(inbox, self.aggregator, stage, self.ledger.state, self._width())
+            screen(inbox, self.aggregator, stage, self.ledger.state, self._precedent())
             for node, reason in self.roster.disputes(_claims(inbox.sound)).items():
                 inbox.reject(node, reason)
             updated = self._aggregate_despite_faults(stage, inbox)
@@ -151,12 +158,14 @@ class Federation:
             uploads = {o: replace(u, assignment=new_row[u.assignment]) for o, u in uploads.items()}
         return Ledger(old.server_round, state, uploads, ids, old.next_id + int(is_new.sum()))
 
-    def _width(self) -> int | None:
-        remembered = (upload.arrays["atoms"] for upload in self.ledger.uploads.values())
-        return next((atoms.shape[1] for atoms in remembered if len(atoms)), None)
+    def _precedent(self) -> Arrays | None:
+        remembered = (upload.arrays for upload in self.ledger.uploads.values())
+        return next((arrays for arrays in remembered if len(arrays["atoms"])), None)
 
     def _with_ids(self, arrays: Arrays) -> dict[str, Tensor]:
-        return {**arrays, "atom_ids": self.ledger.atom_ids} if self.has_fused else dict(arrays)
+        if self.ledger.uploads and "atoms" in arrays:
+            return {**arrays, "atom_ids": self.ledger.atom_ids}
+        return dict(arrays)
 
 
 def _claims(uploads: Mapping[int, Upload]) -> dict[int, str | None]:

@@ -129,7 +129,7 @@ class LegacySPAHMStrategy(Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         """Send a sample of clients the result and their assignments, once there is a fused set."""
-        if not self._federation.has_fused:
+        if not self._federation.has_result:
             return []
         orders = self._address("evaluate", server_round, client_manager, self.arrays)
         return [(to, EvaluateIns(sent, config)) for to, sent, config in orders]

@@ -18,6 +18,7 @@ from torch_spahm.strategies._embedded import run_embedded
 from torch_spahm.strategies._grids import Engine, SimulationGrid
 from torch_spahm.strategies._inbox import logger
 from torch_spahm.strategies._ray import run_on_ray
+from torch_spahm.strategies._strategy import SPAHMStrategy
 
 
 def simulate(
@@ -38,7 +39,8 @@ def simulate(
         server: A ServerApp, or a strategy to start with no initial arrays.
         client: The ClientApp of every node.
         num_nodes: The number of nodes.
-        num_rounds: The most rounds a strategy may take, 1 by default. A ServerApp sets its own.
+        num_rounds: The most rounds a strategy may take, by default its aggregator's `num_rounds`.
+            A ServerApp sets its own.
         engine: "embedded" runs the nodes in turn in this process, and never times one out.
             "ray" runs them in parallel in Flower's simulation, on the cluster that `ray.init`
             has joined or else on this machine.
@@ -58,7 +60,8 @@ def simulate(
     def serve(backend: Engine) -> None:
         grid = SimulationGrid(backend, bars)
         if isinstance(server, Strategy):
-            grid.result = server.start(grid, ArrayRecord(), num_rounds=num_rounds or 1)
+            needed = server.aggregator.num_rounds if isinstance(server, SPAHMStrategy) else 1
+            grid.result = server.start(grid, ArrayRecord(), num_rounds=num_rounds or needed)
         else:
             server(grid, Context(grid.run.run_id, SUPERLINK_NODE_ID, {}, RecordDict(), {**config}))
         results.append(grid.result)

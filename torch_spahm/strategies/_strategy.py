@@ -224,9 +224,8 @@ class SPAHMStrategy(Strategy):
             _record(result.evaluate_metrics_clientapp, current, metrics)
             evaluate_centrally(current)
 
-        if not federation.has_fused:
-            logger.error("The run ended without a fused set: see above, or raise num_rounds.")
-        elif self.deliver:
+        federation.log_if_unfinished()
+        if self.deliver and federation.has_result:
             last = federation.ledger.server_round
             self._gather(grid, last, at_least=0)
             counts = self._courier.deliver(grid, evaluate_config, timeout)

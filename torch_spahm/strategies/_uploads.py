@@ -43,11 +43,21 @@ class Upload:
 
 
 def screen(
-    inbox: Inbox[Upload], aggregator: Aggregator, stage: str, state: Arrays, width: int | None
+    inbox: Inbox[Upload],
+    aggregator: Aggregator,
+    stage: str,
+    state: Arrays,
+    precedent: Arrays | None,
 ) -> None:
-    """Reject the uploads that `aggregator` cannot use. `width` is that of earlier matches."""
+    """Reject the uploads that `aggregator` cannot use.
+
+    `precedent` is an upload kept from an earlier match. New ones will be fused with it, so it
+    settles their width and layout; without one, the majority does.
+    """
+    settled = None
     if stage == MATCH:
-        _screen_atoms(inbox, width)
+        _screen_atoms(inbox, precedent["atoms"].shape[1] if precedent else None)
+        settled = aggregator.layout(stage, precedent) if precedent else None
     layouts = {}
     for node, upload in list(inbox.sound.items()):
         try:
@@ -55,7 +65,7 @@ def screen(
             layouts[node] = aggregator.layout(stage, upload.arrays)
         except Exception as error:  # a check may trip over a reply before it can name the fault
             inbox.reject(node, describe(error))
-    _hold_to(_commonest(layouts), layouts, inbox, "the layout")
+    _hold_to(_commonest(layouts) if settled is None else settled, layouts, inbox, "the layout")
 
 
 def describe(error: Exception) -> str:
