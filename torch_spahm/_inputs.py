@@ -1,5 +1,6 @@
 """Turning what the user passed into checked float64 tensors."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm.errors import InputError
+from torch_spahm.families import Family
 
 MAX_CLIENTS = 1_000_000
 MAX_ATOMS_PER_CLIENT = 10_000
@@ -22,11 +24,16 @@ def read_clients(local_atoms: Iterable[Any]) -> list[Tensor]:
             "Expected a sequence with one (atoms, columns) array for each client, "
             f"got {type(local_atoms).__name__}."
         )
-    clients = []
+    given, values = [], 0
     for index, atoms in enumerate(local_atoms):
-        if index == MAX_CLIENTS:
-            raise InputError(f"Got more clients than the limit of {MAX_CLIENTS:,}.")
-        clients.append(read_atoms(atoms, f"Client {index}"))
+        given.append(_table(atoms, f"Client {index}"))
+        values += math.prod(given[-1].shape)
+        if index == MAX_CLIENTS or values > MAX_VALUES:
+            raise InputError(
+                f"Client {index} takes the input over the limit of {MAX_CLIENTS:,} clients "
+                f"and {MAX_VALUES:,} values in all."
+            )
+    clients = [_as_tensor(atoms) for atoms in given]
     if not clients:
         raise InputError("Expected at least one client, got no clients.")
 
@@ -38,13 +45,16 @@ def read_clients(local_atoms: Iterable[Any]) -> list[Tensor]:
                 f"Client {index}: expected atoms of width {width}, as client {first} has, "
                 f"got width {other}."
             )
-    if (values := width * sum(map(len, clients))) > MAX_VALUES:
-        raise InputError(f"The atoms hold {values:,} values, over the limit of {MAX_VALUES:,}.")
     return [atoms if len(atoms) else atoms.reshape(0, width) for atoms in clients]
 
 
 def read_atoms(atoms: Any, who: str) -> Tensor:
     """Return one client's atoms as an (L_j, D) tensor. Errors start with `who`."""
+    return _as_tensor(_table(atoms, who))
+
+
+def _table(atoms: Any, who: str) -> Tensor | np.ndarray:
+    """Check the shape and the type, without copying an array or a tensor."""
     if not isinstance(atoms, Tensor):
         atoms = _as_array(atoms, who)
     shape = tuple(atoms.shape)
@@ -60,12 +70,16 @@ def read_atoms(atoms: Any, who: str) -> Tensor:
             f"{who}: got shape {shape}, over the limit of {MAX_ATOMS_PER_CLIENT:,} atoms a client "
             f"and {MAX_VALUES:,} values in all."
         )
-    if isinstance(atoms, np.ndarray):
-        single = atoms.dtype.kind == "f" and atoms.itemsize <= 4
-        return torch.from_numpy(np.require(atoms, np.float32 if single else np.float64, "CW"))
-    if atoms.is_complex():
+    if isinstance(atoms, Tensor) and atoms.is_complex():
         raise InputError(f"{who}: expected real numbers, got {atoms.dtype}.")
-    return atoms.detach().to_dense()
+    return atoms
+
+
+def _as_tensor(atoms: Tensor | np.ndarray) -> Tensor:
+    if isinstance(atoms, Tensor):
+        return atoms.detach().to_dense()
+    dtype = np.float32 if atoms.dtype.kind == "f" and atoms.itemsize <= 4 else np.float64
+    return torch.from_numpy(np.require(atoms, dtype, ["C", "W"]))
 
 
 def _as_array(atoms: Any, who: str) -> np.ndarray:
@@ -99,6 +113,15 @@ def stack(clients: list[Tensor], device: torch.device, who: str = "Client {}") -
             f"±{MAX_MAGNITUDE}, got {'NaN' if np.isnan(value) else value}."
         )
     return atoms
+
+
+def check_support(
+    family: Family, atoms: Tensor, clients: list[Tensor], who: str = "Client {}"
+) -> None:
+    """Refuse stacked atoms, (N, D), that the family cannot have produced."""
+    if len(atoms) and (found := family._violation(atoms)):
+        column = "" if found.column is None else f", column {found.column}"
+        raise InputError(f"{locate(clients, found.row, who)}{column}: {found.reason}")
 
 
 def locate(clients: list[Tensor], row: int, who: str) -> str:

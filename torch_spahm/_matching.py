@@ -61,8 +61,9 @@ def find_matching(
     del search, clients, found
     state = State.of(Clients(family.statistics(atoms), sizes), labels, family, prior)
     estimates = family.estimate(state.blocks)
-    # The prior was fitted without the outliers, so it has no say in where they are.
-    estimates[send(labels[rows[outlier]], atoms)] = take(atoms, rows[outlier])
+    if outlier.any():
+        # The prior was fitted without the outliers, so it has no say in where they are.
+        estimates[send(labels[rows[outlier]], atoms)] = family._alone(take(atoms, rows[outlier]))
     return Matching(state, estimates, converged)
 
 

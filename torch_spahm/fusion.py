@@ -48,6 +48,7 @@ class Fusion:
     family: Family
     prior: BetaBernoulli
     _blocks: Tensor = field(repr=False)
+    _width: int = field(repr=False)  # of the local atoms, which may have more columns than `atoms`
 
     def __repr__(self) -> str:
         return (
@@ -64,14 +65,16 @@ class Fusion:
         """
         client = [_inputs.read_atoms(atoms, "The new client")]
         table = _inputs.stack(client, self.atoms.device, "The new client")
+        if table.shape[1] == self._width:
+            _inputs.check_support(self.family, table, client, "The new client")
         return send(self._match(table, np.array([len(table)])), self.atoms)
 
     def _match(self, atoms: Tensor, sizes: Indices) -> Indices:
         if len(atoms) == 0 or len(self.atoms) == 0:
             return np.full(len(atoms), -1)
-        if atoms.shape[1] != self.atoms.shape[1]:
+        if atoms.shape[1] != self._width:
             raise InputError(
-                f"Expected atoms of width {self.atoms.shape[1]}, as in the earlier fusion, "
+                f"Expected atoms of width {self._width}, as in the earlier fusion, "
                 f"got width {atoms.shape[1]}."
             )
         counts = to_host(self.counts)
@@ -90,6 +93,7 @@ class Fusion:
         )
         fields = {
             "sizes": [len(assignment) for assignment in self.assignments],
+            "width": self._width,
             "log_joint": self.log_joint,
             "converged": self.converged,
             "family": description,
@@ -98,8 +102,11 @@ class Fusion:
         write_tensors(path, "fusion", _FORMAT_VERSION, tensors, fields)
 
     @classmethod
-    def load(cls, path: PathLike) -> "Fusion":
+    def load(cls, path: PathLike, *, families: Iterable[type[Family]] = ()) -> "Fusion":
         """Read what `save` wrote, onto the CPU. Nothing is unpickled.
+
+        Args:
+            families: The classes of any families of your own that the fusion used.
 
         Raises:
             FormatError: If the file is damaged, of another kind, or from a newer release.
@@ -111,9 +118,10 @@ class Fusion:
             counts=tensors["counts"],
             log_joint=fields["log_joint"],
             converged=fields["converged"],
-            family=_stored.restore(fields["family"], tensors),
+            family=_stored.restore(fields["family"], tensors, families),
             prior=BetaBernoulli(**fields["prior"]),
             _blocks=tensors["blocks"],
+            _width=fields.get("width", tensors["atoms"].shape[1]),
         )
 
 
@@ -159,6 +167,7 @@ def fuse(
     if len(atoms) == 0:
         return _empty_fusion(atoms.to(dtype), len(sizes), family, prior)
 
+    _inputs.check_support(family, atoms, clients)
     warm_labels = None if warm_start is None else warm_start._match(atoms, sizes)
     found = find_matching(atoms, sizes, family, prior, seed, max_iterations, warm_labels)
     if not found.converged:
@@ -178,6 +187,7 @@ def fuse(
         family=state.family,
         prior=BetaBernoulli(concentration=state.prior.concentration, mass=state.prior.mass),
         _blocks=state.blocks,
+        _width=atoms.shape[1],
     )
 
 
@@ -201,4 +211,5 @@ def _empty_fusion(atoms: Tensor, num_clients: int, family: Family, prior: BetaBe
         family=family,
         prior=prior,
         _blocks=atoms,
+        _width=atoms.shape[1],
     )

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_spahm.families._support import Violation
+
 _CHUNK_VALUES = 2**21
 
 
@@ -39,6 +41,14 @@ class Family(ABC):
             for part in atoms.split(rows, dim=-2)
         ]
         return torch.cat(joined, dim=-2) - self.log_marginal(blocks).unsqueeze(-2)
+
+    def _violation(self, atoms: Tensor) -> Violation | None:
+        """Find the first of the finite atoms, (N, D), that lies outside the family's support."""
+        return None
+
+    def _alone(self, atoms: Tensor) -> Tensor:
+        """Return the global atoms that stand for outliers, (N, D), unmoved by a learned prior."""
+        return self.estimate(self.statistics(atoms))
 
     def _outliers(self, atoms: Tensor) -> Tensor:
         """Flag the atoms, (N, D) to (N,), that match nothing and would spoil what is learned."""

@@ -51,6 +51,9 @@ class Gaussian(Family):
     def estimate(self, blocks: Tensor) -> Tensor:
         return self._complete(blocks.shape[-1] // 2, blocks.device).estimate(blocks)
 
+    def _alone(self, atoms: Tensor) -> Tensor:
+        return atoms
+
     def _outliers(self, atoms: Tensor) -> Tensor:
         if self.prior_variance is None:
             return _scales.lone_outliers(atoms)

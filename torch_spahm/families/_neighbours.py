@@ -1,0 +1,36 @@
+"""Pairs of atoms that are probably copies, from which to guess the noise before any matching."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_NUM_PROBES = 64
+_NUM_CANDIDATES = 4096
+
+
+def nearest_pairs(points: Tensor, owners: Tensor) -> Tensor:
+    """Pair some of the points, (N, D), with their nearest in another client.
+
+    Returns:
+        (P, 2) rows, the closest pair first. P is 0 if there is only one client.
+    """
+    probes, others = some_rows(points, _NUM_PROBES), some_rows(points, _NUM_CANDIDATES)
+    distances = torch.cdist(points[probes], points[others])
+    least, nearest = distances.masked_fill_(owners[probes, None] == owners[others], torch.inf).min(
+        1
+    )
+    order = least.argsort(stable=True)[: int(least.isfinite().sum())]
+    return torch.stack([probes, others[nearest]], dim=1)[order]
+
+
+def likely_copies(atoms: Tensor, owners: Tensor) -> list[Tensor]:
+    """Return a cautious and a generous set of pairs, each (P, 2), or none for a single client."""
+    centred = atoms - atoms.mean(0)
+    pairs = nearest_pairs(centred / centred.square().mean(0).sqrt().clamp(min=1e-100), owners)
+    return [pairs[: (len(pairs) + 1) // 2], pairs] if len(pairs) else []
+
+
+def some_rows(table: Tensor, most: int) -> Tensor:
+    """Pick up to `most` rows, the same ones every time."""
+    rows = np.random.default_rng(0).permutation(len(table))[:most]
+    return torch.from_numpy(np.sort(rows)).to(table.device)
