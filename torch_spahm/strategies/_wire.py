@@ -119,7 +119,7 @@ def _to_tensor(values: np.ndarray, limits: Limits) -> Tensor:
     largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
     _check_limit(largest, "in magnitude", limits, "max_value")
     dtype = values.dtype.newbyteorder("=")
-    if dtype.kind == "u":  # torch has little arithmetic for unsigned integers
+    if dtype.kind == "u" and dtype.itemsize > 1:  # torch has little arithmetic for these
         dtype = np.dtype(np.int64 if largest < 2**63 else np.float64)
     return torch.from_numpy(values.astype(dtype, order="C"))
 
