@@ -1,0 +1,88 @@
+"""The client's half."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import check_array
+
+from torch_spahm._replies import pack_words, require_count
+from torch_spahm.aggregation import MATCH, Arrays
+from torch_spahm.errors import InputError
+from torch_spahm.mixtures._components import STATISTICS, Components
+from torch_spahm.mixtures._em import summarize
+from torch_spahm.mixtures._estimators import read_model
+from torch_spahm.mixtures._fused import FusedMixture
+
+_REG_COVAR = 1e-6  # scikit-learn's default, for a Gaussian model that has no such setting
+
+
+class MixtureClient:
+    """Answers a `MixtureAggregator` for one fitted model, which it never changes.
+
+    It remembers nothing between messages, so a new one can be made for each.
+
+    Args:
+        model: A fitted `KMeans`, `MiniBatchKMeans`, `GaussianMixture`, `BayesianGaussianMixture`
+            or `DirichletProcessMixture`.
+        x: Its rows, (N, D). Only refinement needs them.
+        num_rows: How many rows the model stands for: by default those of `x`, or those that the
+            model counted. A `GaussianMixture` counts none, and then weighs as an average client.
+    """
+
+    def __init__(self, model: Any, x: Any = None, *, num_rows: int | None = None) -> None:
+        self._components, counted = read_model(model)
+        self._features = [str(name) for name in getattr(model, "feature_names_in_", ())]
+        is_kmeans = self._components.kind == "kmeans"
+        self._reg_covar = getattr(model, "reg_covar", 0.0 if is_kmeans else _REG_COVAR)
+        if not is_kmeans and not hasattr(model, "reg_covar"):
+            self._components = self._components.with_added_variance(_REG_COVAR)
+        centres = model.cluster_centers_ if is_kmeans else model.means_
+        self._is_single = bool(centres.dtype == np.float32)
+        self._rows = None if x is None else self._read_rows(x)
+        if num_rows is not None:
+            require_count(num_rows, "num_rows")
+        self._num_rows = num_rows or (0 if self._rows is None else len(self._rows)) or counted
+
+    def reply(self, stage: str, shared: Arrays) -> Arrays:
+        """Answer the server's request for `stage`."""
+        if stage == MATCH:
+            return self._upload()
+        if stage != STATISTICS:
+            raise InputError(f"Expected the stage {MATCH!r} or {STATISTICS!r}, got {stage!r}.")
+        if self._rows is None:
+            raise InputError("Refinement needs the client's rows: pass them as data, or as x.")
+        summary, score = summarize(Components.read(shared, "cpu"), self._rows)
+        return summary.write() | {"score": torch.tensor(score, dtype=torch.float64)}
+
+    def predictor(self, result: Arrays) -> Any:
+        """Build the fused estimator from the server's result, for rows of this client's dtype."""
+        return FusedMixture.from_arrays({**result, "single": torch.tensor(self._is_single)}).model
+
+    def _upload(self) -> Arrays:
+        own = self._components
+        if own.kind == "kmeans" and self._rows is not None and len(self._rows):
+            # The model records one variance for all its clusters, but the rows show each one's.
+            measured, _ = summarize(own, self._rows)
+            own = measured._replace(sizes=measured.sizes / len(self._rows), means=own.means)
+        return own.write() | {
+            "atoms": own.means.float() if self._is_single else own.means,
+            "num_rows": torch.tensor(self._num_rows or 0, dtype=torch.float64),
+            "reg_covar": torch.tensor(self._reg_covar, dtype=torch.float64),
+            "features": pack_words(self._features),
+        }
+
+    def _read_rows(self, x: Any) -> np.ndarray:
+        names = [str(name) for name in getattr(x, "columns", self._features)]
+        if self._features and names != self._features:
+            raise InputError(f"x: expected the model's columns {self._features}, got {names}.")
+        if isinstance(x, torch.Tensor):
+            x = x.numpy(force=True)
+        try:
+            rows = check_array(x, dtype=np.float64, ensure_min_samples=0, input_name="x")
+        except (ValueError, TypeError) as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(f"x: expected a dense table of finite numbers. {cause}") from error
+        if rows.shape[1] != (width := self._components.means.shape[1]):
+            raise InputError(f"x: expected the model's {width} features, got {rows.shape[1]}.")
+        return rows

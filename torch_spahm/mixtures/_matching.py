@@ -1,0 +1,42 @@
+"""Matching components by their means, with their covariances as a hint at the scale."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_spahm.families import Family, Gaussian
+from torch_spahm.fusion import fuse
+from torch_spahm.mixtures._components import Components
+from torch_spahm.prior import BetaBernoulli
+
+_NOISE_SHARES = (0.3, 0.1, 0.03, 0.01)
+
+
+def match(
+    parts: Sequence[Components], family: Family | None, prior: BetaBernoulli | None, seed: int
+) -> list[Tensor]:
+    """Return the global component of each client's components.
+
+    A few means cannot show how far copies scatter, so a matcher that must learn it keeps them
+    apart. But copies lie well within their component's own spread. So the noise is also tried at
+    several shares of that, and the likeliest matching wins.
+    """
+    means = [part.means for part in parts]
+    if family is not None:
+        return fuse(means, family=family, prior=prior, seed=seed).assignments
+    everyone = torch.cat(means)
+    sizes = torch.cat([part.sizes for part in parts])
+    within = sizes @ torch.cat([part.spreads(matrices=False) for part in parts]) / sizes.sum()
+    # Columns that say nothing are left out, since each noise level would score them differently.
+    varies = everyone.var(0, correction=0) > 1e-20 * (within + everyone.square().mean(0))
+    if varies.any():
+        means, within = [mean[:, varies] for mean in means], within[varies]
+
+    best = fuse(means, prior=prior, seed=seed)
+    score = best.log_joint - len(within)  # Akaike's price for learning each column's noise
+    for share in _NOISE_SHARES if (within > 1e-100).all() else ():
+        rival = fuse(means, family=Gaussian(noise_variance=share * within), prior=prior, seed=seed)
+        if rival.log_joint > score:
+            best, score = rival, rival.log_joint
+    return best.assignments
