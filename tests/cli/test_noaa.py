@@ -37,7 +37,8 @@ def test_every_method(cli, table, monkeypatch):
         return start(strategy, *arguments, **options)
 
     monkeypatch.setattr(SPAHMStrategy, "start", recording)
-    status, out, _ = cli("noaa", "--data", table, "--rows", 120, "--methods", "all")
+    everything = ["--methods", "all", "--learning-steps", 2]
+    status, out, _ = cli("noaa", "--data", table, "--rows", 120, *everything)
     assert status == 0
     assert "14.565" in out
     assert "imulated" not in out

@@ -59,6 +59,17 @@ def noaa(
     lag: Annotated[
         bool, Option(help="Whether the previous day's temperature is a feature.")
     ] = True,
+    max_inducing: Annotated[
+        int, Option(min=1, metavar="N", help="The most fused points; the most informative stay.")
+    ] = 300,
+    learning_steps: Annotated[
+        int | None,
+        Option(
+            min=0,
+            metavar="N",
+            help="Steps of joint training after the exact sums: 10, or 0 past 5,000 rows a state.",
+        ),
+    ] = None,
     engine: Engine = "embedded",
     seed: Seed = 0,
     repeats: Repeats = 1,
@@ -67,7 +78,7 @@ def noaa(
     """Fifty states fuse their GPs of daily temperature: the paper's Table 1, on NOAA's data.
 
     Default methods: persistence, linear, local-50, spahm, spahm-posterior, spahm-exact,
-    spahm-personal, robust-bcm, exact-random, exact-kmeans. Slower ones: pooled, local-300.
+    spahm-personal, robust-bcm. Slower ones: pooled, local-300, exact-random, exact-kmeans.
     """
     if bool(data) == download:
         raise InputError("Give either --data PATH or --download. To use neither: torch-spahm demo")
@@ -79,7 +90,14 @@ def noaa(
     from torch_spahm.datasets import read_gsod
     from torch_spahm.experiments.noaa import noaa_settings
 
-    settings = noaa_settings(methods, train_rows, lag, engine)
+    settings = noaa_settings(
+        methods,
+        rows=train_rows,
+        lag=lag,
+        engine=engine,
+        max_inducing=max_inducing,
+        learning_steps=learning_steps,
+    )
     prepare_folder(out)
     with progress_bars() as progress:
         paths = data or _download(wanted or _parse_years(_PAPER_YEARS), cache, base_url, progress)

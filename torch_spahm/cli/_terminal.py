@@ -103,7 +103,8 @@ def print_files(summary: Summary) -> None:
 
 class _ProgressLog(Progress):
     def add_task(self, description: str, *args: object, **kwargs: object) -> TaskID:
-        complain(f"{description} ...")
+        if not description.startswith("Round "):  # dozens of these would drown the rest
+            complain(f"{description} ...")
         return super().add_task(description)
 
 

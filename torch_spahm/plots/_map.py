@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
@@ -51,7 +52,7 @@ def plot_fusion_map(
         axes.yaxis.set_major_formatter(lambda north, _: _degrees(north, "NS"))
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.scatter(*everywhere.T, s=7, color="0.85", linewidths=0, label="station")
+        _dots(axes, everywhere, s=7, color="0.85", label="station")
         return axes
 
     if local_points is not None:
@@ -59,10 +60,10 @@ def plot_fusion_map(
         axes = add_map(f"{total:,} local inducing points, coloured by state")
         for number, points in enumerate(local_points.values()):
             colour = colormaps["tab10"](number % 10)
-            axes.scatter(*np.asarray(points).T, s=5, color=colour, linewidths=0)
+            _dots(axes, points, s=5, color=colour)
     if fused_points is not None:
         axes = add_map(f"{len(fused_points):,} fused inducing points")
-        axes.scatter(*np.asarray(fused_points).T, s=8, color="navy", linewidths=0, label="fused")
+        _dots(axes, fused_points, s=8, color="navy", label="fused")
         axes.legend(loc="upper right", frameon=False, fontsize=9, markerscale=2)
     if errors:
         _draw_errors(figure, {add_map(name): each for name, each in errors.items()}, stations)
@@ -77,10 +78,15 @@ def _draw_errors(
     for axes, errors in maps.items():
         places = np.concatenate([np.asarray(stations[state]) for state in errors])
         shades = np.repeat(list(errors.values()), [len(stations[state]) for state in errors])
-        dots = axes.scatter(*places.T, c=shades, s=10, norm=scale, cmap="plasma", linewidths=0)
+        dots = _dots(axes, places, c=shades, s=10, norm=scale, cmap="plasma")
     bar = figure.colorbar(dots, ax=list(maps), label="RMSE (°F)", shrink=0.8, format="%.3g")
     bar.set_ticks(LogLocator(subs=(1, 1.5, 2, 3, 4, 5, 6, 8)))
     bar.ax.yaxis.set_minor_formatter(NullFormatter())
+
+
+def _dots(axes: Axes, places: Any, **style: Any) -> PathCollection:
+    east, north = np.asarray(places).T
+    return axes.scatter(east, north, linewidths=0, **style)
 
 
 def _degrees(value: float, sides: str) -> str:

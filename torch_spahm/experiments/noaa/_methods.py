@@ -48,9 +48,12 @@ class Trial:
         return len(run.arrays["atoms"])
 
     def train_locally(self, size: int) -> list[gp.SparseGP]:
-        budget = self.settings.local_iterations
+        budget = {
+            "max_iterations": self.settings.local_iterations,
+            "max_rows": self.settings.local_search_rows,
+        }
         states = track(self.split.train, f"Training each state's {size}-point GP", self.progress)
-        return [gp.fit_sparse_gp(s.x, s.y, size, self.seed, max_iterations=budget) for s in states]
+        return [gp.fit_sparse_gp(s.x, s.y, size, self.seed, **budget) for s in states]
 
     def matched(self, mode: str) -> Federated:
         if mode not in self.federations:
@@ -58,8 +61,13 @@ class Trial:
         return self.federations[mode]
 
     def federate(self, mode: str, points: Tensor | None = None) -> Federated:
-        steps = self.settings.learning_steps if mode == "exact" else 0
-        aggregator = gp.GPAggregator(mode, learning_steps=steps, points=points, seed=self.seed)
+        aggregator = gp.GPAggregator(
+            mode,
+            max_inducing=self.settings.max_inducing,
+            learning_steps=self.settings.learning_steps if mode == "exact" else 0,
+            points=points,
+            seed=self.seed,
+        )
         engine = self.settings.engine
         return federate(aggregator, self.local_models, self.split.train, engine, self.progress)
 

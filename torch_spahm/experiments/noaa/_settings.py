@@ -12,6 +12,9 @@ _SPAHM = ("spahm", "spahm-posterior", "spahm-exact", "spahm-personal")
 _CONTROLS = ("robust-bcm", "exact-random", "exact-kmeans")
 METHODS = (*_BASELINES, "local-300", *_SPAHM, "pooled", *_CONTROLS)
 
+_LEARNING_STEPS = 10
+_MOST_ROWS_TO_LEARN_FROM = 5000
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -19,32 +22,46 @@ class Settings:
 
     Attributes:
         rows: Training rows in each state, or None for all that are not held out.
-        test_rows: The size of the USA test set, and of the states' own test sets together.
         lag: Whether the previous day's temperature is a feature.
-        local_iterations: The L-BFGS budget of each state's model.
+        max_inducing: The most fused points. Past it, the most informative are kept.
         learning_steps: Steps up the pooled bound in the methods that send exact sums.
-        pooled_iterations: The L-BFGS budget of the pooled model.
-        pooled_search_rows: How many rows its search sees. Its posterior uses them all.
+        test_rows: The size of the USA test set, and of the states' own test sets together.
+        local_iterations: The L-BFGS budget of each state's model.
+        local_search_rows: The most rows that this search sees. The posterior uses them all.
+        pooled_iterations: As `local_iterations`, for the pooled model.
+        pooled_search_rows: As `local_search_rows`, for the pooled model.
     """
 
     methods: list[str]
     rows: int | None = 2000
-    test_rows: int = 10_000
     lag: bool = True
     engine: Engine = "embedded"
-    local_iterations: int = 200
+    max_inducing: int = 300
     learning_steps: int = 0
+    test_rows: int = 10_000
+    local_iterations: int = 200
+    local_search_rows: int = 10_000
     pooled_iterations: int = 100
     pooled_search_rows: int = 100_000
 
 
-def noaa_settings(methods: str | None, rows: int | None, lag: bool, engine: Engine) -> Settings:
-    chosen = choose_methods(methods, METHODS, default=(*_BASELINES, *_SPAHM, *_CONTROLS))
+def noaa_settings(
+    methods: str | None,
+    *,
+    rows: int | None,
+    lag: bool,
+    engine: Engine,
+    max_inducing: int,
+    learning_steps: int | None,
+) -> Settings:
+    chosen = choose_methods(methods, METHODS, default=(*_BASELINES, *_SPAHM, "robust-bcm"))
     if not lag and "persistence" not in (methods or "").lower():
         chosen = [name for name in chosen if name != "persistence"]  # it sees what no other may
-    return Settings(chosen, rows=rows, lag=lag, engine=engine)
+    if learning_steps is None:  # each step reads every row twice
+        learning_steps = _LEARNING_STEPS if rows and rows <= _MOST_ROWS_TO_LEARN_FROM else 0
+    return Settings(chosen, rows, lag, engine, max_inducing, learning_steps)
 
 
 def demo_settings(methods: str | None, engine: Engine) -> Settings:
-    chosen = choose_methods(methods, METHODS, default=(*_BASELINES, *_SPAHM[:3]))
-    return Settings(chosen, rows=300, test_rows=3000, engine=engine, local_iterations=60)
+    chosen = choose_methods(methods, METHODS, default=(*_BASELINES, "spahm", "spahm-posterior"))
+    return Settings(chosen, rows=300, engine=engine, test_rows=3000, local_iterations=60)
