@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_spahm.families import _scales
-from torch_spahm.families._gaussian_maths import CentredGaussian, moments
+from torch_spahm.families._gaussian_maths import CentredGaussian
+from torch_spahm.families._gaussian_weighted import WeightedGaussian
 from torch_spahm.families.base import Family, Learner
 
 _MAX_STEPS = 8
@@ -29,27 +30,36 @@ class GaussianLearner(Learner):
         prior_variance: Tensor | None,
         noise_variance: Tensor | None,
         publish: Callable[..., Family],
+        isotropic: bool,
+        weights: Tensor | None,
     ) -> None:
+        self._isotropic = isotropic
+        self._weight = weight = 1.0 if weights is None else float(weights.median())
         self._publish = publish
         self._learns_mean = mean is None
         self._learns_prior = prior_variance is None
         self._learns_noise = noise_variance is None
 
         columns = _scales.Columns.of(atoms)
+        if isotropic:
+            columns = _pooled(columns)
         self._variance = variance = columns.variance
         if noise_variance is None:
-            guesses, self._noise_floor = _scales.noise_scales(atoms, owners, columns)
+            guesses, floor = _scales.noise_scales(atoms, owners, columns)
+            guesses, self._noise_floor = [weight * guess for guess in guesses], weight * floor
         else:
             guesses = [noise_variance]
-            variance = torch.where(columns.varies, variance, noise_variance)
+            variance = torch.where(columns.varies, variance, noise_variance / weight)
         # Without any spread among the global atoms, a constant column is no evidence for a match.
         self._prior_floor = variance * torch.where(columns.varies, _PRIOR_FLOOR, _scales.NEGLIGIBLE)
         if prior_variance is None:
             prior_variance = torch.where(columns.varies, variance, self._prior_floor)
         offset = torch.zeros_like(variance) if mean is None else mean - columns.mean
+        kind = CentredGaussian if weights is None else WeightedGaussian
         super().__init__(
-            [CentredGaussian(columns.mean, offset, prior_variance, noise) for noise in guesses],
-            num_noise_parameters=int(columns.varies.sum()) * self._learns_noise,
+            [kind(columns.mean, offset, prior_variance, noise) for noise in guesses],
+            num_noise_parameters=(1 if isotropic else int(columns.varies.sum()))
+            * self._learns_noise,
         )
 
     def fit(self, family: Family, blocks: Tensor) -> Family:
@@ -59,8 +69,8 @@ class GaussianLearner(Learner):
         every unmatched atom, takes hundreds.
         """
         assert isinstance(family, CentredGaussian)
-        count, average, scatter = moments(blocks)
-        within, repeats = scatter.sum(0), count.sum() - len(count)
+        count, average, scatter = family.moments(blocks)
+        within, repeats, pool = scatter.sum(0), blocks[:, 0].sum() - len(count), self._pool
         offset, prior, noise = family.offset, family.prior_variance, family.noise_variance
         for _ in range(_MAX_STEPS):
             before = torch.cat([prior, noise])
@@ -73,26 +83,39 @@ class GaussianLearner(Learner):
             if self._learns_noise:
                 squares = within + noise * (pull * noise_of_average).sum(0)
                 freedom = repeats + (precision * noise_of_average).sum(0)
-                noise = (squares / freedom).maximum(self._noise_floor)
+                noise = (pool(squares) / pool(freedom)).maximum(self._noise_floor)
             if self._learns_prior:
-                prior = (prior * pull.sum(0) / total_precision).maximum(self._prior_floor)
+                prior = prior * pool(pull.sum(0)) / pool(total_precision)
+                prior = prior.maximum(self._prior_floor)
             if (torch.cat([prior, noise]) / before).sub_(1).abs_().max() < _TOLERANCE:
                 break
-        return CentredGaussian(family.origin, offset, prior, noise)
+        return type(family)(family.origin, offset, prior, noise)
 
     def finish(self, family: Family, blocks: Tensor) -> Family:
         assert isinstance(family, CentredGaussian)
-        count, average, scatter = moments(blocks)
+        count, average, scatter = family.moments(blocks)
         negligible = _scales.NEGLIGIBLE * self._variance
         if self._learns_noise and (scatter.sum(0) <= negligible * count.sum()).all():
             # No two copies differ, so there is no noise, and no reason to shrink an estimate.
-            noise = torch.where(average.any(0), negligible, family.noise_variance)
+            noise = torch.where(average.any(0), negligible * self._weight, family.noise_variance)
+            noise = self._pool(noise, torch.amin)
             family = replace(family, noise_variance=noise)
             if self._learns_prior:
-                prior = (average - family.offset).square().mean(0).maximum(self._prior_floor)
-                family = replace(family, prior_variance=prior)
+                prior = self._pool((average - family.offset).square().mean(0))
+                family = replace(family, prior_variance=prior.maximum(self._prior_floor))
         return self._publish(
             mean=family.origin + family.offset,
             prior_variance=family.prior_variance,
             noise_variance=family.noise_variance,
         )
+
+    def _pool(self, values: Tensor, reduce: Callable[[Tensor], Tensor] = torch.mean) -> Tensor:
+        """Give all columns, (D,), the same value if the variances are isotropic."""
+        return reduce(values).expand_as(values) if self._isotropic else values
+
+
+def _pooled(columns: _scales.Columns) -> _scales.Columns:
+    """Treat the columns as one: all have the average variance, and none is constant or spiky."""
+    ones = torch.ones_like(columns.variance)
+    variance = (columns.variance * columns.varies).mean() * ones
+    return replace(columns, variance=variance, kurtosis=3 * ones, varies=ones.bool())

@@ -29,7 +29,7 @@ class CentredGaussian(Family):
         return torch.cat([x.new_ones(len(x), 1), x, x * x], dim=1)
 
     def log_marginal(self, blocks: Tensor) -> Tensor:
-        count, average, scatter = moments(blocks)
+        count, average, scatter = self.moments(blocks)
         spread = torch.addcmul(self.noise_variance, count, self.prior_variance)
         by_column = count * (average - self.offset).square_() / spread
         by_column += spread.log_() + scatter / self.noise_variance
@@ -56,10 +56,9 @@ class CentredGaussian(Family):
         weight = (count + ratio).reciprocal_()
         return (total + ratio * self.offset).mul_(weight), weight.mul_(self.noise_variance)
 
-
-def moments(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each block's count, (..., 1), and its average and its scatter about that, (..., D)."""
-    width = blocks.shape[-1] // 2
-    count, total, squares = blocks.split([1, width, width], dim=-1)
-    average = total / count.clamp(min=1)
-    return count, average, (squares - total * average).clamp_(min=0)
+    def moments(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each block's weight, (..., 1), its average and its scatter, both (..., D)."""
+        width = len(self.origin)
+        count, total, squares = blocks.split([1, width, width], dim=-1)
+        average = total / count.clamp(min=1)
+        return count, average, (squares - total * average).clamp_(min=0)

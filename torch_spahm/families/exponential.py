@@ -13,8 +13,11 @@ from torch.distributions import constraints, transform_to
 from torch_spahm.errors import InputError
 from torch_spahm.families._ascent import AscentLearner
 from torch_spahm.families._hyperparameters import declarations
+from torch_spahm.families._neighbours import some_rows
 from torch_spahm.families._support import Violation, first_violation, in_words
 from torch_spahm.families.base import Family, Learner
+
+_NUM_PROBES = 64
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -88,8 +91,8 @@ class ExponentialFamily(Family):
         unset = {n: d for n, d in declarations(self).items() if getattr(self, n) is None}
         guess = self._guessed(atoms)
         free = {name: declared for name, declared in unset.items() if declared.refit != "never"}
-        probe = guess.statistics(atoms[:1]).expand(2, -1)
-        if (shape := tuple(guess.log_normalizer(*unpack(probe)[::2]).shape)) != (2,):
+        probe = guess.statistics(atoms[some_rows(atoms, _NUM_PROBES)])
+        if (shape := tuple(guess.log_normalizer(*unpack(probe[[0, 0]])[::2]).shape)) != (2,):
             raise InputError(
                 f"{type(self).__name__}: expected log_normalizer to return shape (2,) for 2 "
                 f"blocks, got {shape}. Sum over the columns with .sum(-1)."
@@ -106,7 +109,7 @@ class ExponentialFamily(Family):
         width, values = atoms.shape[1], {}
         for name in declarations(self):
             if (value := getattr(self, name)) is not None:
-                if value.numel() != 1 and set(value.shape) != {width}:
+                if value.shape not in ((), (1,), (width,), (width, width)):
                     raise InputError(
                         f"{type(self).__name__}: expected {name} to fit atoms of width {width}, "
                         f"got shape {tuple(value.shape)}."

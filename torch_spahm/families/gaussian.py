@@ -1,7 +1,8 @@
 """The Gaussian family: θ ~ N(mean, prior_variance) and v ~ N(θ, noise_variance), by column."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch_spahm.errors import InputError
 from torch_spahm.families import _scales
 from torch_spahm.families._gaussian_learner import GaussianLearner
 from torch_spahm.families._gaussian_maths import CentredGaussian
+from torch_spahm.families._gaussian_weighted import MAX_WEIGHT, MIN_WEIGHT, WeightedGaussian
+from torch_spahm.families._support import Violation, first_violation
 from torch_spahm.families.base import Family, Learner
 
 PerColumn = float | Sequence[float] | Tensor
@@ -21,47 +24,79 @@ _NAMES = ("mean", "prior_variance", "noise_variance")
 class Gaussian(Family):
     """Real-valued atoms with independent columns.
 
-    Each argument is a number or one value a column, (D,). One left as None is learned for each
-    column, so the columns need not share units. A fusion's `family` has all three as tensors.
+    The mean and the variances are each a number or one value a column, (D,). One left as None is
+    learned for each column, so the columns need not share units. A fusion's `family` has all three
+    as tensors.
 
     Attributes:
         mean: μ0, the centre of the global atoms.
         prior_variance: σ0², the variance of the global atoms around `mean`.
         noise_variance: σ², the variance of clients' copies around their global atom.
+        isotropic: Whether a learned variance is one value for all columns.
+        weighted: Whether each local atom ends in one more column, a positive weight w, such as the
+            number of points behind a centroid. Its noise variance is then σ² / w. Global atoms
+            lack that column. If the weights are precisions, set `noise_variance` to 1.
     """
 
     mean: PerColumn | None = None
     prior_variance: PerColumn | None = None
     noise_variance: PerColumn | None = None
+    isotropic: bool = False
+    weighted: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("isotropic", "weighted"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise InputError(f"Gaussian: expected {name} to be True or False, got {flag!r}.")
         for name in _NAMES:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _checked(name, value))
 
     def statistics(self, atoms: Tensor) -> Tensor:
-        return self._complete(atoms.shape[-1], atoms.device).statistics(atoms)
+        return self._complete(atoms.shape[-1] - self.weighted, atoms.device).statistics(atoms)
 
     def log_marginal(self, blocks: Tensor) -> Tensor:
-        return self._complete(blocks.shape[-1] // 2, blocks.device).log_marginal(blocks)
+        return self._for_blocks(blocks).log_marginal(blocks)
 
     def log_predictive(self, atoms: Tensor, blocks: Tensor) -> Tensor:
-        return self._complete(blocks.shape[-1] // 2, blocks.device).log_predictive(atoms, blocks)
+        return self._for_blocks(blocks).log_predictive(atoms, blocks)
 
     def estimate(self, blocks: Tensor) -> Tensor:
-        return self._complete(blocks.shape[-1] // 2, blocks.device).estimate(blocks)
+        return self._for_blocks(blocks).estimate(blocks)
+
+    def _violation(self, atoms: Tensor) -> Violation | None:
+        if not self.weighted:
+            return None
+        last, weights = atoms.shape[1] - 1, atoms[:, -1]
+        if last == 0:
+            return Violation(0, None, "Gaussian expected values and then a weight, got 1 column.")
+        found = first_violation(
+            (weights >= MIN_WEIGHT) & (weights <= MAX_WEIGHT),
+            weights,
+            f"Gaussian expected a weight from {MIN_WEIGHT} to {MAX_WEIGHT} in the last column",
+            "Leave out atoms that have no weight.",
+        )
+        return found and found._replace(column=last)
 
     def _alone(self, atoms: Tensor) -> Tensor:
-        return atoms
+        return self._values(atoms)
 
     def _outliers(self, atoms: Tensor) -> Tensor:
         if self.prior_variance is None:
-            return _scales.lone_outliers(atoms)
+            return _scales.lone_outliers(self._values(atoms))
         return super()._outliers(atoms)
 
     def _learner(self, atoms: Tensor, owners: Tensor) -> Learner:
-        mean, prior, noise = self._columns(atoms.shape[1], atoms.device)
-        return GaussianLearner(atoms, owners, mean, prior, noise, publish=Gaussian)
+        values, weights = self._values(atoms), atoms[:, -1] if self.weighted else None
+        mean, prior, noise = self._columns(values.shape[1], atoms.device)
+        publish = partial(replace, self)
+        return GaussianLearner(values, owners, mean, prior, noise, publish, self.isotropic, weights)
+
+    def _values(self, atoms: Tensor) -> Tensor:
+        return atoms[:, :-1] if self.weighted else atoms
+
+    def _for_blocks(self, blocks: Tensor) -> CentredGaussian:
+        return self._complete(blocks.shape[-1] // 2 - self.weighted, blocks.device)
 
     def _columns(self, width: int, device: torch.device) -> list[Tensor | None]:
         columns: list[Tensor | None] = []
@@ -79,7 +114,8 @@ class Gaussian(Family):
         mean, prior, noise = self._columns(width, device)
         if mean is None or prior is None or noise is None:
             raise InputError("This Gaussian has values yet to learn. Use a fusion's `family`.")
-        return CentredGaussian(mean, torch.zeros_like(mean), prior, noise)
+        kind = WeightedGaussian if self.weighted else CentredGaussian
+        return kind(mean, torch.zeros_like(mean), prior, noise)
 
 
 def _checked(name: str, value: PerColumn) -> Tensor:
