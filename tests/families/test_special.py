@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+import torch
+from scipy import special
+
+from torch_spahm.families._special import log_bessel_over_power, log_rising_factorials
+
+
+@pytest.mark.parametrize("order", [0, 0.5, 4, 24, 49.5, 50, 70])
+def test_bessel_and_its_slope_equal_scipys(order):
+    x = np.r_[np.logspace(-1, 8, 60), 49.99, 50.01]
+    squared = torch.tensor(x**2, requires_grad=True)
+    value = log_bessel_over_power(order, squared)
+    expected = np.log(special.ive(order, x)) + x - order * np.log(x)
+    np.testing.assert_allclose(value.detach(), expected, rtol=1e-13, atol=1e-8)
+    ratio = special.ive(order + 1, x) / special.ive(order, x)
+    np.testing.assert_allclose(torch.autograd.grad(value.sum(), squared)[0], ratio / x / 2, 1e-7)
+
+
+@pytest.mark.parametrize("order", [0, 3, 2000])
+def test_bessel_at_zero_where_scipy_underflows(order):
+    value = log_bessel_over_power(order, torch.zeros(1, dtype=torch.float64)).item()
+    assert value == pytest.approx(-order * np.log(2) - special.gammaln(order + 1), abs=1e-8)
+
+
+def test_rising_factorials_over_several_chunks():
+    rng = np.random.default_rng(0)
+    bases, counts = rng.gamma(1, 1, (3, 40, 200)), rng.choice([0, 0.3, 1, 2, 90], (3, 9, 200))
+    expected = special.gammaln(bases[:, None] + counts[:, :, None]) - special.gammaln(
+        bases[:, None]
+    )
+    found = log_rising_factorials(torch.tensor(bases), torch.tensor(counts))
+    np.testing.assert_allclose(found, expected.sum(-1), rtol=1e-11)
