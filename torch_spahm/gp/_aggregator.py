@@ -32,7 +32,7 @@ class GPAggregator(Aggregator):
             gives the sparse GP on the pooled rows. "personal" is "exact" with a local correction.
         max_inducing: The most fused points. Past it, the most informative are kept.
         learning_steps: In the exact and personal modes, how many steps to take up the pooled
-            bound, learning the kernel, mean, noise and points. Each costs up to two rounds.
+            bound, learning the kernel, mean, noise and points. Each costs two rounds.
         points: Inducing points (L, D) to use, and keep fixed, instead of matching the clients'.
         like: A model of the clients' architecture. Only a custom mean or kernel needs it.
         family: For the matcher.
@@ -77,20 +77,19 @@ class GPAggregator(Aggregator):
         return self.mode in ("exact", "personal")
 
     def next_stage(self, state: Arrays) -> str | None:
-        if self._reads_rows and "_trials" in state:
+        if self._reads_rows and "_rounds" in state:
             return _exact.next_stage(state, self.learning_steps)
         return MATCH
 
     def request(self, stage: str, state: Arrays) -> Arrays:
         if stage == MATCH:
             return {"mode": torch.tensor(MODES.index(self.mode))}
-        return _exact.request_sums(state) if stage == SUMS else self.result(state)
+        return _exact.request(stage, state)
 
     def layout(self, stage: str, reply: Arrays) -> Hashable:
         if stage != MATCH:
             return ()  # `check` has held each array to the state's sizes
-        noise = "with" if "noise" in reply else "without"
-        return f"{summarize(decode(reply['blueprint']))}, {noise} Gaussian noise"
+        return summarize(decode(reply["blueprint"]))
 
     def check(self, stage: str, state: Arrays, reply: Arrays) -> None:
         reply = on_device(reply, self.device)
@@ -101,7 +100,7 @@ class GPAggregator(Aggregator):
             layout = Layout(blueprint["width"], tuple(blueprint["tasks"]))
             _messages.check_sums(reply, layout, len(state["atoms"]))
         else:
-            require(reply, {"gradient": tuple(state["_accepted"].shape)})
+            require(reply, {"gradient": tuple(state["_position"].shape)})
 
     def aggregate(self, stage: str, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
         device = self.device or next(iter(replies[0].values())).device
@@ -150,9 +149,8 @@ class GPAggregator(Aggregator):
         hyperparameters = torch.stack([reply["hyperparameters"] for reply in replies])
         prior = self._prior_of({**replies[0], "hyperparameters": median(hyperparameters)})
         layout = Layout(prior.width, prior.tasks)
-        noise = None
-        if all("noise" in reply for reply in replies):
-            noise = torch.stack([reply["noise"] for reply in replies]).mean(0)
+        noises = [reply["noise"] for reply in replies if "noise" in reply]
+        noise = torch.stack(noises).mean(0) if noises else None
         atoms, counts, assignments = self._fused_atoms([reply["atoms"] for reply in replies], prior)
         state = {**self.request(MATCH, {}), "counts": counts}
         if self.mode == "paper":
@@ -165,7 +163,9 @@ class GPAggregator(Aggregator):
         basis = Basis(choose_prior(prior, points, factors, hyperparameters[order]), points)
         state |= write_fused(FusedGP(condition(basis, factors)[0], noise))
         if self._reads_rows and noise is not None:
-            state |= _exact.begin(basis, noise, hyperparameters, move_points=self.points is None)
+            state |= _exact.begin(basis, hyperparameters, move_points=self.points is None)
+            agreed = all(torch.equal(own, noises[0]) for own in noises)
+            state["_fit_noise"] = torch.tensor(self.learning_steps > 0 or not agreed)
         return Aggregate(state, assignments)
 
     def _fused_atoms(

@@ -92,8 +92,6 @@ class GPClient:
         prior, points = posterior.basis.prior, posterior.basis.points
         if not getattr(view.holder, "variational_params_initialized", True):
             raise InputError("Expected a trained model, got one that has never been called.")
-        if not (posterior.mean.isfinite().all() and posterior.root.isfinite().all()):
-            raise InputError("Expected a model with finite parameters, got NaN or infinity.")
         if mode in ("exact", "personal"):
             self._require_rows()
         listed = points.reshape(-1, view.width)

@@ -1,7 +1,10 @@
 """The server's rounds after the match: exact sums, and ascent on the bound that they give.
 
-A position is one vector: the hyperparameters, then the log noise, then the points. The public
-part of the state is always the best position so far, so a run may stop after any round.
+A position is one vector: the hyperparameters, then the points. The public part of the state is
+always the best position so far, so a run may stop after any round.
+
+The ascent is Rprop (Riedmiller and Braun 1993). Each step costs two rounds, and the coordinates'
+curvatures differ widely; Rprop needs no line search and finds each coordinate's own step length.
 """
 
 from collections.abc import Sequence
@@ -10,7 +13,6 @@ import torch
 from torch import Tensor
 
 from torch_spahm.aggregation import Arrays
-from torch_spahm.gp._ascent import backtrack, propose
 from torch_spahm.gp._factors import search_scale
 from torch_spahm.gp._fused import FusedGP, write_fused
 from torch_spahm.gp._messages import GRADIENT, SUMS
@@ -18,66 +20,69 @@ from torch_spahm.gp._posterior import Basis
 from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._sums import Sums
 
+_FIRST_STEP, _LONGEST_STEP = 0.1, 0.5
+_GROW, _SHRINK = 1.2, 0.5
+_LATEST = "_latest/"
 
-def begin(basis: Basis, noise: Tensor, hyperparameters: Tensor, move_points: bool) -> Arrays:
+
+def begin(basis: Basis, hyperparameters: Tensor, move_points: bool) -> Arrays:
     """Return the state that asks for sums at `basis`. `hyperparameters` (J, P) are the clients'."""
     points = basis.points
-    # Every row bears on a hyperparameter and few on a point, so their curvatures differ widely.
-    reach = points.std(0, correction=0) * len(points) ** 0.5 * move_points
-    scale = search_scale(basis.prior, hyperparameters)
+    reach = (points.std(0, correction=0) * move_points).expand_as(points)
+    scale = torch.cat([search_scale(basis.prior, hyperparameters), reach.reshape(-1)])
     return {
-        "_trial": _join(basis.prior.hyperparameters, noise.log(), points),
-        "_scale": _join(scale, torch.ones_like(noise), reach.expand_as(points)),
-        "_trials": torch.tensor(0),
+        "_position": torch.cat([basis.prior.hyperparameters, points.reshape(-1)]),
+        "_scale": scale,
+        "_step": torch.full_like(scale, _FIRST_STEP),
+        "_direction": torch.zeros_like(scale),
+        "_rounds": torch.tensor(0),
     }
 
 
 def next_stage(state: Arrays, learning_steps: int) -> str | None:
-    if state["_trials"] > learning_steps:
+    if state["_rounds"] > 2 * learning_steps:
         return None
-    return SUMS if "_trial" in state else GRADIENT
+    return GRADIENT if state["_rounds"] % 2 else SUMS
 
 
-def request_sums(state: Arrays) -> Arrays:
-    hyperparameters, _, points = _split(state["_trial"], state)
+def request(stage: str, state: Arrays) -> Arrays:
+    if stage == GRADIENT:
+        return {k.removeprefix(_LATEST): v for k, v in state.items() if k.startswith(_LATEST)}
+    hyperparameters, points = _position(state)
     return {"blueprint": state["blueprint"], "hyperparameters": hyperparameters, "points": points}
 
 
 def take_sums(state: Arrays, prior: Prior, sums: Sums) -> Arrays:
-    """Publish the trial position's posterior if its bound is the best yet, else step back."""
-    hyperparameters, log_noise, points = _split(state["_trial"], state)
-    noise = log_noise.exp()
-    posterior = sums.posterior(Basis(prior.at(hyperparameters), points), noise)
+    """Solve for the posterior at this position, and publish it if its bound is the best yet."""
+    hyperparameters, points = _position(state)
+    basis = Basis(prior.at(hyperparameters), points)
+    noise = sums.best_noise(basis, state["noise"]) if state["_fit_noise"] else state["noise"]
+    posterior = sums.posterior(basis, noise)
     bound = sums.bound(posterior, noise) / sums.count
-    updated = {**state, "_trials": state["_trials"] + 1}
-    if "bound" in state and not bound > state["bound"]:
-        return updated | {"_trial": backtrack(state["_accepted"], state["_trial"])}
-    accepted = updated.pop("_trial")
     fused = write_fused(FusedGP(posterior, noise))
-    return updated | fused | {"bound": bound, "_accepted": accepted, "_rows": sums.count}
+    updated = {**state, "_rounds": state["_rounds"] + 1}
+    updated |= {_LATEST + name: value for name, value in fused.items()}
+    if "bound" not in state or bound > state["bound"]:
+        updated |= fused | {"bound": bound}
+    return updated
 
 
 def take_gradients(state: Arrays, gradients: Sequence[Tensor]) -> Arrays:
-    """Choose the next position to try."""
-    scale, accepted = state["_scale"], state["_accepted"]
-    latest = {
-        "_positions": torch.where(scale > 0, accepted / scale, 0.0),
-        "_gradients": torch.stack(list(gradients)).sum(0) * scale / state["_rows"],
+    """Take one step. A coordinate that has overshot rests, and then moves by less."""
+    direction = torch.stack(list(gradients)).sum(0).sign()
+    agreement = direction * state["_direction"]
+    step = torch.where(agreement > 0, state["_step"] * _GROW, state["_step"])
+    step = torch.where(agreement < 0, step * _SHRINK, step).clamp_max(_LONGEST_STEP)
+    direction = direction * (agreement >= 0)
+    return {
+        **state,
+        "_position": state["_position"] + direction * step * state["_scale"],
+        "_step": step,
+        "_direction": direction,
+        "_rounds": state["_rounds"] + 1,
     }
-    history = {
-        name: torch.cat([state[name], row[None]]) if name in state else row[None]
-        for name, row in latest.items()
-    }
-    step = propose(history["_positions"], history["_gradients"]) - latest["_positions"]
-    return {**state, **history, "_trial": accepted + step * scale}
 
 
-def _join(*parts: Tensor) -> Tensor:
-    return torch.cat([part.reshape(-1) for part in parts])
-
-
-def _split(position: Tensor, state: Arrays) -> tuple[Tensor, Tensor, Tensor]:
-    noise = state["noise"]
-    first, second = len(state["hyperparameters"]), noise.numel()
-    hyperparameters, log_noise, points = position.tensor_split([first, first + second])
-    return hyperparameters, log_noise.reshape(noise.shape), points.reshape(len(state["atoms"]), -1)
+def _position(state: Arrays) -> tuple[Tensor, Tensor]:
+    hyperparameters, points = state["_position"].tensor_split([len(state["hyperparameters"])])
+    return hyperparameters, points.reshape(len(state["atoms"]), -1)

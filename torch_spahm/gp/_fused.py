@@ -194,5 +194,5 @@ def read_fused(arrays: Arrays, like: Prior | None) -> FusedGP:
 
 
 def value_noise(prior: Prior, points: Tensor, noise: Tensor | None) -> Tensor:
-    """Say how far to trust a bare function value: as one observation, else to a tenth of the prior."""
+    """Trust a bare function value as one observation, or else to a tenth of the prior sd."""
     return 0.01 * prior.variance(points).mean(-1) if noise is None else noise

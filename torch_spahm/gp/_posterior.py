@@ -104,7 +104,7 @@ def _coincide(new: Tensor, old: Tensor) -> Tensor:
 
 
 class LazyCovariance(LinearOperator):
-    """A covariance at inputs `x` (N, D), repeated by task, computed in float64 and only as far as asked.
+    """A covariance at inputs `x` (N, D), repeated by task, computed in float64 on demand.
 
     Its diagonal, all that most callers want, never needs the (N, N) matrix.
     """

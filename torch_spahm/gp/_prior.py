@@ -69,7 +69,7 @@ class Prior(torch.nn.Module):
     def from_blueprint(
         cls, encoded: Tensor, hyperparameters: Tensor, like: "Prior | None" = None
     ) -> "Prior":
-        """Rebuild a prior on the device of `hyperparameters`. A custom one is copied from `like`."""
+        """Rebuild a prior on the device of `hyperparameters`; copy a custom one from `like`."""
         if like is not None and like.blueprint == decode(encoded):
             return like.at(hyperparameters)
         blueprint = decode(encoded)
@@ -178,7 +178,7 @@ def summarize(blueprint: dict[str, Any]) -> str:
         return f"{part['class']}({', '.join(inner)})"
 
     if "custom" in blueprint:
-        structure = str(blueprint["custom"])[:300]
+        structure = str(blueprint["custom"])
     else:
         structure = f"{words(blueprint['mean'])} with {words(blueprint['kernel'])}"
     tasks = "".join(f" and {count} tasks" for count in blueprint["tasks"])

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch_spahm.gp._linalg import diagonal, eye_like, root_of_inverse, times
 from torch_spahm.gp._posterior import CHUNK, Basis, Posterior
 
+_NOISE_STEPS = 5
+
 
 class Sums(NamedTuple):
     """Sums over observations r = aᵀ·v + noise, where a is a row's whitened features."""
@@ -32,10 +34,23 @@ class Sums(NamedTuple):
         mean = times(root, times(root.mT, self.projection)) / noise[..., None]
         return Posterior(basis, mean, root)
 
-    def expected_log_likelihood(self, mean: Tensor, root: Tensor, noise: Tensor) -> Tensor:
+    def best_noise(self, basis: Basis, noise: Tensor) -> Tensor:
+        """Raise the bound by EM, starting from `noise`. It needs no more of the rows."""
+        floor = 1e-6 * noise
+        for _ in range(_NOISE_STEPS):
+            posterior = self.posterior(basis, noise)
+            noise = (self._squared_error(posterior.mean, posterior.root) / self.count).maximum(
+                floor
+            )
+        return noise
+
+    def _squared_error(self, mean: Tensor, root: Tensor) -> Tensor:
         moment = root @ root.mT + mean[..., :, None] * mean[..., None, :]
         error = self.misfit - 2 * (mean * self.projection).sum(-1)
-        error = error + (moment * self.gram).sum((-2, -1))
+        return error + (moment * self.gram).sum((-2, -1))
+
+    def expected_log_likelihood(self, mean: Tensor, root: Tensor, noise: Tensor) -> Tensor:
+        error = self._squared_error(mean, root)
         return -0.5 * (error / noise + self.count * (2 * math.pi * noise).log()).sum()
 
     def bound(self, posterior: Posterior, noise: Tensor) -> Tensor:
@@ -79,14 +94,13 @@ def row_sums(basis: Basis, x: Tensor, y: Tensor, precision: Tensor | None = None
 def row_gradient(posterior: Posterior, noise: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """Return these rows' share of the bound's gradient, at the best q for all the rows.
 
-    The entries are for the hyperparameters, then the log noise, then the points.
+    The entries are for the hyperparameters, then the points.
     """
     prior = posterior.basis.prior.tracking_gradient()
-    log_noise = noise.log().requires_grad_()
     points = posterior.basis.points.clone().requires_grad_()
     with torch.enable_grad():
         for inputs, targets in zip(x.split(CHUNK), y.split(CHUNK, dim=-1), strict=True):
             sums = row_sums(Basis(prior, points), inputs, targets)
-            sums.expected_log_likelihood(posterior.mean, posterior.root, log_noise.exp()).backward()
-    others = [torch.zeros_like(t) if t.grad is None else t.grad for t in (log_noise, points)]
-    return torch.cat([prior.gradient, *(part.reshape(-1) for part in others)])
+            sums.expected_log_likelihood(posterior.mean, posterior.root, noise).backward()
+    moves = torch.zeros_like(points) if points.grad is None else points.grad
+    return torch.cat([prior.gradient, moves.reshape(-1)])

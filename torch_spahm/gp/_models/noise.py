@@ -10,7 +10,7 @@ from torch_spahm.gp._hyperparameters import Slot
 
 
 def read_noise(likelihood: Any, tasks: tuple[int, ...]) -> Tensor | None:
-    """Return the variance, of shape `tasks`, or None unless it is Gaussian and alike in all rows."""
+    """Return the variance, of shape `tasks`, or None unless it is Gaussian and constant."""
     slots = _slots(likelihood)
     if not slots:
         return None

@@ -97,6 +97,8 @@ class ModelView(ABC):
         return units.outward(x), y * units.scale + units.shift
 
     def prior(self) -> Prior:
+        if not all(parameter.isfinite().all() for parameter in self.core.parameters()):
+            raise InputError("Expected a model with finite parameters, got NaN or infinity.")
         return self._prior_and_slots()[0]
 
     def adopt(self, prior: Prior, noise: Tensor | None) -> None:

@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from tests.gp import models as m
+from tests.gp.models import assert_close, grid, moments, snapshot
+from torch_spahm import gp
+
+botorch = pytest.importorskip("botorch")
+transforms = botorch.models.transforms
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using an .* transform")
+
+X = 10 * grid(0.1, 5.9, 21)
+
+
+def make(low, high, trained=True, **options):
+    """A model whose inputs are in tens and targets in hundreds, with transforms of its own."""
+    x, y = m.rows(low, high)
+    options = {
+        "input_transform": transforms.Normalize(1),
+        "outcome_transform": transforms.Standardize(1),
+    } | options
+    model = botorch.models.SingleTaskVariationalGP(
+        10 * x, 100 * y[:, None], inducing_points=grid(0, 1, 8), **options
+    )
+    if trained:
+        model.model.covar_module.lengthscale = 0.8 / (high - low)
+        model.likelihood.noise = 0.08
+        m.train_exactly(model.model, model.model.train_inputs[0], model.model.train_targets, 0.08)
+    return model.eval()
+
+
+def predict(model, **options):
+    return moments(model.posterior(X, **options))[..., 0]
+
+
+def test_points_and_values_are_in_the_users_units():
+    model = make(0, 3)
+    points, before = gp.get_inducing_points(model), predict(model)
+    assert_close(points, 10 * grid(0, 3, 8), 1.0)
+    assert_close(gp.get_inducing_values(model), model.posterior(points).mean[:, 0], 1e-6)
+    gp.set_inducing_points(model, torch.cat([points, 10 * grid(4, 6, 3)]))
+    assert_close(predict(model), before, 1e-3)
+
+
+def test_clients_with_different_transforms_fuse_save_and_train_on():
+    model = make(0, 2.5)
+    fused = gp.fuse_models([model, make(2.5, 6)])
+    assert_close(fused.predict(X).mean, 100 * m.curve(X / 10), 25)
+    fused.apply_to(model)
+    expected = moments(fused.predict(X, observation_noise=True))
+    fresh = make(0, 2.5, trained=False)
+    gp.load_state_dict(fresh, model.state_dict())
+
+    x, y = m.rows(0, 2.5)
+    for holder in (model, fresh):
+        holder.train()(10 * x)  # would learn the bounds again, were they not frozen
+        assert_close(predict(holder, observation_noise=True), expected, 0.1)
+        stored_x = holder.input_transform.untransform(holder.model.train_inputs[0])
+        stored_y = holder.outcome_transform.untransform(holder.model.train_targets[:, None])[0]
+        assert_close(stored_x, 10 * x, 1e-8)
+        assert_close(stored_y[:, 0], 100 * y, 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("name", "transform"),
+    [("outcome_transform", transforms.Log), ("input_transform", lambda: transforms.Warp(1, [0]))],
+)
+def test_transforms_that_are_not_affine_are_refused(name, transform):
+    model = make(0, 3, trained=False, **{name: transform()})
+    before = snapshot(model)
+    with pytest.raises(gp.UnsupportedModelError, match=type(transform()).__name__):
+        gp.set_inducing_points(model, X)
+    assert snapshot(model) == before
