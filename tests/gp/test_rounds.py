@@ -120,7 +120,7 @@ def test_check_rejects_any_missing_misshapen_or_impossible_array(stage):
     for name, value in reply.items():
         faults = [{k: v for k, v in reply.items() if k != name}]
         faults.append({**reply, name: torch.cat([value.reshape(-1)] * 2)})
-        if name in ("blueprint", "noise", "precision_root", "gram", "misfit", "count"):
+        if name in ("blueprint", "noise", "precision_root", "gram", "misfit", "num_rows"):
             faults.append({**reply, name: -value})
         for fault in faults:
             with pytest.raises(InputError):

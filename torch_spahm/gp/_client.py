@@ -52,7 +52,7 @@ class GPClient:
         rows = view.stored_rows() if x is None else (x, y)
         self._rows = None
         if rows is not None:
-            x, y = as_rows(*rows, view.width, view.tasks)
+            x, y = as_rows(rows[0], rows[1], view.width, view.tasks)
             self._rows = x.to(view.device), y.to(view.device)
 
     def reply(self, stage: str, shared: Arrays) -> Arrays:

@@ -58,7 +58,7 @@ def take_sums(state: Arrays, prior: Prior, sums: Sums) -> Arrays:
     basis = Basis(prior.at(hyperparameters), points)
     noise = sums.best_noise(basis, state["noise"]) if state["_fit_noise"] else state["noise"]
     posterior = sums.posterior(basis, noise)
-    bound = sums.bound(posterior, noise) / sums.count
+    bound = sums.bound(posterior, noise) / sums.num_rows
     fused = write_fused(FusedGP(posterior, noise))
     updated = {**state, "_rounds": state["_rounds"] + 1}
     updated |= {_LATEST + name: value for name, value in fused.items()}

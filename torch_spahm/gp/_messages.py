@@ -89,17 +89,17 @@ def write_sums(sums: Sums) -> dict[str, Tensor]:
 
 def read_sums(reply: Arrays) -> Sums:
     lower = unpack_lower(reply["gram"])
-    return Sums(lower + lower.tril(-1).mT, reply["projection"], reply["misfit"], reply["count"])
+    return Sums(lower + lower.tril(-1).mT, reply["projection"], reply["misfit"], reply["num_rows"])
 
 
 def check_sums(reply: Arrays, layout: Layout, size: int) -> None:
     shapes = {"gram": (packed_size(size),), "projection": (size,), "misfit": ()}
     require(
-        reply, {name: (*layout.tasks, *shape) for name, shape in shapes.items()} | {"count": ()}
+        reply, {name: (*layout.tasks, *shape) for name, shape in shapes.items()} | {"num_rows": ()}
     )
     sums = read_sums(reply)
-    if sums.count < 1 or sums.count != sums.count.round():
-        raise InputError(f"count: expected a number of rows, got {float(sums.count)}")
+    if sums.num_rows < 1 or sums.num_rows != sums.num_rows.round():
+        raise InputError(f"num_rows: expected a number of rows, got {float(sums.num_rows)}")
     # Sums of real rows make [[gram, projection], [projectionᵀ, misfit]] positive semi-definite.
     top = torch.cat([sums.gram, sums.projection[..., None]], dim=-1)
     bottom = torch.cat([sums.projection, sums.misfit[..., None]], dim=-1)

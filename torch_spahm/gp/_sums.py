@@ -19,7 +19,7 @@ class Sums(NamedTuple):
     gram: Tensor  # Σ a·aᵀ, (*tasks, M, M)
     projection: Tensor  # Σ a·r, (*tasks, M)
     misfit: Tensor  # Σ r² plus the prior variance that the points leave unexplained, (*tasks,)
-    count: Tensor  # (), the number of observations
+    num_rows: Tensor  # (), the number of observations
 
     @classmethod
     def of(cls, features: Tensor, residual: Tensor, prior_variance: Tensor) -> "Sums":
@@ -39,7 +39,7 @@ class Sums(NamedTuple):
         floor = 1e-6 * noise
         for _ in range(_NOISE_STEPS):
             posterior = self.posterior(basis, noise)
-            noise = (self._squared_error(posterior.mean, posterior.root) / self.count).maximum(
+            noise = (self._squared_error(posterior.mean, posterior.root) / self.num_rows).maximum(
                 floor
             )
         return noise
@@ -51,7 +51,7 @@ class Sums(NamedTuple):
 
     def expected_log_likelihood(self, mean: Tensor, root: Tensor, noise: Tensor) -> Tensor:
         error = self._squared_error(mean, root)
-        return -0.5 * (error / noise + self.count * (2 * math.pi * noise).log()).sum()
+        return -0.5 * (error / noise + self.num_rows * (2 * math.pi * noise).log()).sum()
 
     def bound(self, posterior: Posterior, noise: Tensor) -> Tensor:
         """Return the evidence lower bound: Titsias' collapsed one, if q is the best.
