@@ -36,7 +36,7 @@ class PersonalGP(Predictor):
 
     @classmethod
     def fit(
-        cls, shared: FusedGP, x: Any, y: Any, *, num_inducing: int = 50, seed: int = 0
+        cls, shared: FusedGP, x: Any, y: Any, *, num_inducing: int = 100, seed: int = 0
     ) -> "PersonalGP":
         """Fit the correction to one client's inputs (N, D) and targets, (N,) or (N, T).
 
