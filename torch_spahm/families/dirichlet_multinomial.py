@@ -105,7 +105,7 @@ class DirichletMultinomial(ExponentialFamily):
         return learner
 
     def _likeliest_draws(self, shares: Tensor, owners: Tensor) -> float:
-        """Find the draws at which a typical pair of neighbours looks most like a pair of copies.
+        """Find the draws at which pairs of neighbours look most like pairs of copies.
 
         The statistics depend on the draws, so these cannot be refitted during the search.
         """
@@ -124,8 +124,9 @@ class DirichletMultinomial(ExponentialFamily):
             evidence.append(both + empty - sum(apart))
         best, choices = torch.stack(evidence).max(0)
         # A pair that is plausible at no number of draws says nothing about the noise.
-        choices = choices[best > math.log(len(shares))]
-        return candidates[int(choices.median()) if len(choices) else -1]
+        choices = choices[best > math.log(len(shares))].sort().values
+        # Nearest neighbours are closer than most copies are, so go by the loosest quarter of them.
+        return candidates[int(choices[len(choices) // 4]) if len(choices) else -1]
 
 
 def _shares(counts: Tensor) -> Tensor:
