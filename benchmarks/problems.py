@@ -1,6 +1,8 @@
 """Matching problems with known answers, for the benchmarks and the tests."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -48,3 +50,30 @@ def class_means(name: str, clients: int, fewest: int, most: int, *, seed: int = 
         local_atoms.append(np.stack([rows[share[classes[share] == c]].mean(0) for c in held]))
         truth.append(held)
     return Problem(local_atoms, truth)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A kind of problem, and the mean adjusted Rand index that the defaults must reach on it."""
+
+    name: str
+    draw: Callable[..., Problem]
+    target: float | None = None
+    seeds: int = 20
+
+
+CASES = [
+    Case("(20, 50, 50, 7)", partial(simulated, 20, 50, 50, 7), 0.99),
+    Case("(20, 50, 50, 10)", partial(simulated, 20, 50, 50, 10), 0.93),
+    Case("(50, 300, 8, 1), popularity 1/6", partial(simulated, 50, 300, 8, 1, 1 / 6), 0.99),
+    Case("(100, 50, 8, 3)", partial(simulated, 100, 50, 8, 3), 0.96),
+    Case("(10, 1300, 16, 1)", partial(simulated, 10, 1300, 16, 1), 0.99, seeds=3),
+    Case("digits, 12 clients", partial(class_means, "digits", 12, 3, 6), 0.97),
+]
+
+OTHER_REAL_CASES = [
+    Case("digits, 30 clients", partial(class_means, "digits", 30, 3, 6)),
+    Case("wine, 8 clients", partial(class_means, "wine", 8, 1, 3)),
+    Case("iris, 8 clients", partial(class_means, "iris", 8, 1, 3)),
+    Case("breast cancer, 10 clients", partial(class_means, "breast_cancer", 10, 1, 2)),
+]
