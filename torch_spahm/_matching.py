@@ -15,9 +15,10 @@ from torch_spahm.search.state import State, open_blocks
 
 @dataclass(frozen=True)
 class Matching:
-    """The final state, in the user's order of atoms, with the global atoms, (L, D)."""
+    """The final state, the labels in the user's order, (N,), and the global atoms, (L, D)."""
 
     state: State
+    labels: Indices
     atoms: Tensor
     converged: bool
 
@@ -32,6 +33,10 @@ def find_matching(
     warm_labels: Indices | None,
 ) -> Matching:
     """Match the stacked atoms, (N, D), of clients with these `sizes`, (J,)."""
+
+    def with_empty_clients(occupied: Indices) -> Indices:
+        return np.pad(occupied, (0, len(sizes) - len(occupied)))
+
     rows, sorted_sizes = canonical_rows(atoms, np.repeat(np.arange(len(sizes)), sizes))
     owners = np.repeat(np.arange(len(sorted_sizes)), sorted_sizes)
     table = take(atoms, rows)
@@ -47,9 +52,10 @@ def find_matching(
     rng = np.random.default_rng(seed)
     shuffle, kept_sizes = shuffled_rows(kept_sizes[kept_sizes > 0], rng)
     kept = kept[shuffle]
-    kept_sizes = np.pad(kept_sizes, (0, len(sizes) - len(kept_sizes)))
     del table
-    clients = Clients(learner.starts[0].statistics(take(atoms, kept)), kept_sizes)
+    clients = Clients(
+        learner.starts[0].statistics(take(atoms, kept)), with_empty_clients(kept_sizes)
+    )
     search = Search(clients, learner, given, max_iterations, rng)
     found, converged = search.run(None if warm_labels is None else warm_labels[kept])
 
@@ -59,12 +65,14 @@ def find_matching(
     labels = _most_shared_first(open_blocks(labels, len(found.counts)), rows)
     prior = BlockPrior.fit(given, np.bincount(labels), len(sizes))
     del search, clients, found
-    state = State.of(Clients(family.statistics(atoms), sizes), labels, family, prior)
+    # Summed in canonical order, the result is the same to the last bit for any order of input.
+    clients = Clients(family.statistics(take(atoms, rows)), with_empty_clients(sorted_sizes))
+    state = State.of(clients, labels[rows], family, prior)
     estimates = family.estimate(state.blocks)
     if outlier.any():
         # The prior was fitted without the outliers, so it has no say in where they are.
         estimates[send(labels[rows[outlier]], atoms)] = family._alone(take(atoms, rows[outlier]))
-    return Matching(state, estimates, converged)
+    return Matching(state, labels, estimates, converged)
 
 
 def _most_shared_first(labels: Indices, canonical: Indices) -> Indices:

@@ -121,7 +121,7 @@ class Fusion:
             family=_stored.restore(fields["family"], tensors, families),
             prior=BetaBernoulli(**fields["prior"]),
             _blocks=tensors["blocks"],
-            _width=fields.get("width", tensors["atoms"].shape[1]),
+            _width=fields["width"],
         )
 
 
@@ -180,7 +180,7 @@ def fuse(
     state = found.state
     return Fusion(
         atoms=found.atoms.to(dtype),
-        assignments=list(send(state.labels, atoms).split(sizes.tolist())),
+        assignments=list(send(found.labels, atoms).split(sizes.tolist())),
         counts=send(state.counts, atoms),
         log_joint=state.log_joint,
         converged=found.converged,

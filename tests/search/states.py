@@ -1,0 +1,28 @@
+import numpy as np
+import torch
+
+from torch_spahm import Gaussian
+from torch_spahm.prior import BlockPrior
+from torch_spahm.search.clients import Clients
+from torch_spahm.search.state import State
+
+FAMILY = Gaussian(mean=0.5, prior_variance=25.0, noise_variance=1.0)
+
+
+def state_of(local_atoms, assignments, device="cpu", family=FAMILY):
+    atoms = torch.tensor(np.concatenate(local_atoms), dtype=torch.float64, device=device)
+    clients = Clients(family.statistics(atoms), np.array([len(own) for own in local_atoms]))
+    labels = np.concatenate(assignments).astype(np.int64)
+    return State.of(clients, labels, family, BlockPrior.tabulate(1.5, 2.0, len(local_atoms)))
+
+
+def assignments_of(state):
+    return np.split(state.labels, state.clients.offsets[1:-1])
+
+
+def random_problem(seed, clients, most, width=2):
+    """Overlapping atoms with an arbitrary, valid matching. Some clients are empty."""
+    rng = np.random.default_rng(seed)
+    sizes = [most, *rng.integers(0, most + 1, clients - 1)]
+    local_atoms = [rng.normal(0, 2, (size, width)) for size in sizes]
+    return local_atoms, [rng.permutation(most + 1)[:size] for size in sizes]

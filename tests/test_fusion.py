@@ -1,0 +1,177 @@
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.problems import CASES, class_means, simulated
+from tests import oracles
+from tests.search.states import random_problem
+from torch_spahm import BetaBernoulli, ConvergenceWarning, Gaussian, InputError, fuse
+from torch_spahm.search.state import State
+
+FIXED = {
+    "family": Gaussian(mean=0, prior_variance=9, noise_variance=1),
+    "prior": BetaBernoulli(concentration=1, mass=2),
+}
+
+problems = st.builds(
+    simulated,
+    clients=st.integers(2, 8),
+    atoms=st.integers(3, 10),
+    dimensions=st.integers(1, 6),
+    noise=st.sampled_from([0.1, 1, 4]),
+    popularity=st.just(0.8),
+    seed=st.integers(0, 1000),
+)
+
+
+def test_result_is_consistent_and_its_log_joint_exact(device):
+    problem = simulated(8, 12, 5, 1)
+    fusion = fuse([*problem.local_atoms, []], device=device)
+    assignments = [assignment.cpu().numpy() for assignment in fusion.assignments]
+    expected = oracles.log_joint(problem.local_atoms, assignments, fusion.family, fusion.prior)
+    assert fusion.log_joint == pytest.approx(expected)
+    assert fusion.converged
+    assert problem.score(assignments) == 1
+    assert fusion.counts.tolist() == sorted(np.bincount(np.concatenate(assignments)), reverse=True)
+    for tensor in (fusion.atoms, fusion.counts, *fusion.assignments):
+        assert tensor.device.type == device.type
+    for atoms, assignment in zip(problem.local_atoms, assignments, strict=False):
+        assert abs(fusion.atoms.cpu().numpy()[assignment] - atoms).max() < 4
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_tiny_problems_reach_the_global_optimum(seed):
+    local_atoms, _ = random_problem(seed, clients=3, most=2, width=1)
+    partitions = oracles.every_partition([len(atoms) for atoms in local_atoms])
+    best = max(oracles.log_joint(local_atoms, partition, **FIXED) for partition in partitions)
+    assert fuse(local_atoms, **FIXED).log_joint == pytest.approx(best)
+
+
+def test_the_problem_on_which_the_papers_cost_cycles_converges():
+    family = Gaussian(mean=0, prior_variance=100, noise_variance=1)
+    local_atoms = [[[0]], [[3], [30], [-30]]]
+    fusion = fuse(local_atoms, family=family, prior=FIXED["prior"])
+    partitions = oracles.every_partition([1, 3])
+    best = max(oracles.log_joint(local_atoms, p, family, FIXED["prior"]) for p in partitions)
+    assert fusion.converged
+    assert fusion.log_joint == pytest.approx(best)
+
+
+def test_no_refit_lowers_the_log_joint(monkeypatch):
+    refit, rises = State.refit, []
+
+    def watched(state, *args):
+        fitted = refit(state, *args)
+        rises.append(fitted.log_joint - state.log_joint)
+        return fitted
+
+    monkeypatch.setattr(State, "refit", watched)
+    fuse(class_means("digits", 12, 3, 6).local_atoms)
+    assert min(rises) >= 0
+    assert max(rises) > 1
+
+
+@settings(max_examples=20)
+@given(problems, st.integers(0, 100))
+def test_order_of_clients_and_atoms_is_irrelevant(problem, seed):
+    rng = np.random.default_rng(seed)
+    order = rng.permutation(len(problem.local_atoms))
+    rows = [rng.permutation(len(problem.local_atoms[client])) for client in order]
+    first = fuse(problem.local_atoms)
+    second = fuse([problem.local_atoms[j][own] for j, own in zip(order, rows, strict=True)])
+    assert torch.equal(first.atoms, second.atoms)
+    for client, own, assignment in zip(order, rows, second.assignments, strict=True):
+        assert torch.equal(first.assignments[client][own], assignment)
+
+
+@settings(max_examples=20)
+@given(problems, st.integers(0, 100))
+def test_each_columns_units_and_origin_are_irrelevant(problem, seed):
+    rng, width = np.random.default_rng(seed), problem.local_atoms[0].shape[1]
+    scale, shift = 10 ** rng.uniform(-8, 8, width), rng.normal(0, 1000, width)
+    first = fuse(problem.local_atoms)
+    second = fuse([(atoms + shift) * scale for atoms in problem.local_atoms])
+    assert oracles.grouping(first.assignments) == oracles.grouping(second.assignments)
+    assert second.atoms.numpy() / scale - shift == pytest.approx(first.atoms.numpy(), abs=0.01)
+
+
+def test_seeds_agree():
+    local_atoms = simulated(20, 30, 8, 1.5).local_atoms
+    first, *others = (fuse(local_atoms, seed=seed) for seed in range(5))
+    for other in others:
+        assert oracles.grouping(other.assignments) == oracles.grouping(first.assignments)
+
+
+def test_inputs_and_global_random_state_are_left_alone():
+    def random_states():
+        legacy = np.random.get_state()  # noqa: NPY002
+        return random.getstate(), legacy[1].tolist(), legacy[2], torch.get_rng_state().tolist()
+
+    local_atoms = [torch.tensor(atoms) for atoms in simulated(30, 30, 4, 1).local_atoms]
+    copies, before = [atoms.clone() for atoms in local_atoms], random_states()
+    fuse(local_atoms)
+    assert random_states() == before
+    assert all(map(torch.equal, local_atoms, copies))
+
+
+def test_no_tensor_strays_to_the_default_device(device):
+    local_atoms = [*class_means("digits", 20, 3, 6).local_atoms, np.full((1, 64), 1e6), []]
+    expected = fuse(local_atoms, device=device)
+    with torch.device("meta"):
+        fusion = fuse(local_atoms, device=device, family=Gaussian())
+        fuse(local_atoms, device=device, warm_start=fusion, family=Gaussian(noise_variance=2))
+        matched = fusion.match(local_atoms[0])
+    torch.testing.assert_close(fusion.atoms, expected.atoms)
+    assert matched.device.type == device.type
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_accuracy_targets_hold(case):
+    problems = [case.draw(seed=seed) for seed in range(case.seeds)]
+    assert np.mean([p.score(fuse(p.local_atoms).assignments) for p in problems]) >= case.target
+
+
+def test_a_new_client_is_matched_without_moving_the_fusion(device):
+    problem = simulated(10, 8, 6, 0.5, 0.8)
+    fusion = fuse(problem.local_atoms, device=device)
+    before = fusion.atoms.clone()
+    newcomer = torch.cat([before[[3, 0]] + 0.2, before[[0]] + 0.8, -before[[1]]])
+    assert fusion.match(newcomer).tolist() == [3, 0, -1, -1]
+    assert fusion.match([]).tolist() == []
+    assert torch.equal(fusion.atoms, before)
+    with pytest.raises(InputError, match=r"width 6.*width 2"):
+        fusion.match([[1, 2]])
+
+
+def test_a_warm_start_needs_few_steps_and_finds_new_atoms():
+    problem = simulated(30, 40, 8, 1, 0.3)
+    earlier = fuse(problem.local_atoms[:5])
+    warm = fuse(problem.local_atoms, warm_start=earlier)
+    assert len(warm.atoms) > len(earlier.atoms)
+    assert problem.score(warm.assignments) == 1
+    assert fuse(problem.local_atoms, warm_start=warm, max_iterations=1).converged
+
+
+def test_a_useless_warm_start_does_no_harm():
+    problem = simulated(10, 10, 8, 1)
+    warm = fuse(problem.local_atoms, warm_start=fuse(problem.local_atoms[:1]))
+    assert problem.score(warm.assignments) == 1
+
+
+def test_not_converging_warns_and_names_the_argument():
+    with pytest.warns(ConvergenceWarning, match="max_iterations"):
+        fusion = fuse(simulated(50, 100, 8, 2, 0.2).local_atoms, max_iterations=1)
+    assert not fusion.converged
+
+
+def test_importing_the_package_loads_no_heavy_dependency():
+    heavy = "{'flwr', 'gpytorch', 'pandas', 'matplotlib', 'sklearn'}"
+    code = f"import sys, torch_spahm; print(sorted({heavy} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
