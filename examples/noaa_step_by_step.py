@@ -96,7 +96,8 @@ at_home, abroad = (
 print(f"{source}: RMSE in degrees F, averaged over {len(states)} states")
 print(pd.DataFrame({"own state": at_home.mean(), "across the USA": abroad.mean()}).round(2))
 
-# 7. The map. The first two features are longitude and latitude.
+# 7. The map. The first two features are longitude and latitude. A fused point is an estimate from
+#    local points that were matched on every feature, so it need not lie in any of their states.
 
 figure = plot_fusion_map(
     {state: rows[FEATURES[:2]].drop_duplicates() for state, rows in shuffled.items()},

@@ -63,13 +63,8 @@ def noaa(
         int, Option(min=1, metavar="N", help="The most fused points; the most informative stay.")
     ] = 300,
     learning_steps: Annotated[
-        int | None,
-        Option(
-            min=0,
-            metavar="N",
-            help="Steps of joint training after the exact sums: 10, or 0 past 5,000 rows a state.",
-        ),
-    ] = None,
+        int, Option(min=0, metavar="N", help="Steps of joint training after the exact sums.")
+    ] = 0,
     engine: Engine = "embedded",
     seed: Seed = 0,
     repeats: Repeats = 1,

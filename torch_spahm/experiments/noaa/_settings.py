@@ -12,9 +12,6 @@ _SPAHM = ("spahm", "spahm-posterior", "spahm-exact", "spahm-personal")
 _CONTROLS = ("robust-bcm", "exact-random", "exact-kmeans")
 METHODS = (*_BASELINES, "local-300", *_SPAHM, "pooled", *_CONTROLS)
 
-_LEARNING_STEPS = 10
-_MOST_ROWS_TO_LEARN_FROM = 5000
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -52,16 +49,14 @@ def noaa_settings(
     lag: bool,
     engine: Engine,
     max_inducing: int,
-    learning_steps: int | None,
+    learning_steps: int,
 ) -> Settings:
     chosen = choose_methods(methods, METHODS, default=(*_BASELINES, *_SPAHM, "robust-bcm"))
     if not lag and "persistence" not in (methods or "").lower():
         chosen = [name for name in chosen if name != "persistence"]  # it sees what no other may
-    if learning_steps is None:  # each step reads every row twice
-        learning_steps = _LEARNING_STEPS if rows and rows <= _MOST_ROWS_TO_LEARN_FROM else 0
     return Settings(chosen, rows, lag, engine, max_inducing, learning_steps)
 
 
 def demo_settings(methods: str | None, engine: Engine) -> Settings:
-    chosen = choose_methods(methods, METHODS, default=(*_BASELINES, "spahm", "spahm-posterior"))
+    chosen = choose_methods(methods, METHODS, default=(*_BASELINES, "spahm"))
     return Settings(chosen, rows=300, engine=engine, test_rows=3000, local_iterations=60)
