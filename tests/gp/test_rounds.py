@@ -75,6 +75,15 @@ def test_learning_mends_a_poor_kernel_and_leaves_given_points_fixed():
     assert errors[1] < 0.2 < errors[0]
 
 
+def test_learning_on_a_sample_still_ends_with_the_sums_of_all_rows():
+    aggregator = gp.GPAggregator("exact", learning_steps=2, learning_rows=10)
+    assert [reply["num_rows"] for reply in state_before("sums", aggregator)[1]] == [10] * 3
+    result = gp.run_rounds(aggregator, [client(j) for j in range(3)])
+    with gpytorch.settings.sgpr_diagonal_correction(False):
+        expected = pooled_sgpr(result).eval()(X).mean
+    assert_close(gp.FusedGP.from_arrays(result).predict(X).mean, expected, 1e-6)
+
+
 @pytest.mark.parametrize(("mode", "steps"), [("paper", 0), ("posterior", 0), ("personal", 1)])
 def test_flower_gives_what_plain_python_gives(mode, steps):
     aggregator = gp.GPAggregator(mode, learning_steps=steps)

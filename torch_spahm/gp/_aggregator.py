@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_spahm._replies import require_count, require_shapes
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.families import Family
@@ -13,12 +14,12 @@ from torch_spahm.fusion import fuse
 from torch_spahm.gp import _exact, _messages
 from torch_spahm.gp._factors import choose_prior, condition, median
 from torch_spahm.gp._fused import FusedGP, write_fused, write_prior
-from torch_spahm.gp._messages import GRADIENT, MODES, SUMS, Layout, on_device, require
+from torch_spahm.gp._messages import GRADIENT, MODES, SUMS, Layout, on_device
 from torch_spahm.gp._models import open_model
 from torch_spahm.gp._points import most_informative
 from torch_spahm.gp._posterior import Basis
 from torch_spahm.gp._prior import Prior, decode, summarize
-from torch_spahm.gp._rows import as_inputs, require_count
+from torch_spahm.gp._rows import as_inputs
 from torch_spahm.gp._sums import total
 from torch_spahm.prior import BetaBernoulli
 
@@ -33,6 +34,7 @@ class GPAggregator(Aggregator):
         max_inducing: The most fused points. Past it, the most informative are kept.
         learning_steps: In the exact and personal modes, how many steps to take up the pooled
             bound, learning the kernel, mean, noise and points. Each costs two rounds.
+        learning_rows: The most rows of one client that those steps read. The last sums read all.
         points: Inducing points (L, D) to use, and keep fixed, instead of matching the clients'.
         like: A model of the clients' architecture. Only a custom mean or kernel needs it.
         family: For the matcher.
@@ -47,6 +49,7 @@ class GPAggregator(Aggregator):
         *,
         max_inducing: int = 1000,
         learning_steps: int = 0,
+        learning_rows: int | None = None,
         points: Any = None,
         like: Any = None,
         family: Family | None = None,
@@ -59,6 +62,9 @@ class GPAggregator(Aggregator):
             raise InputError(f"mode: expected one of {', '.join(map(repr, MODES))}, got {mode!r}.")
         require_count(max_inducing, "max_inducing")
         require_count(learning_steps, "learning_steps", least=0)
+        if learning_rows is not None:
+            require_count(learning_rows, "learning_rows")
+        self.learning_rows = learning_rows
         self.mode, self.max_inducing, self.learning_steps = mode, max_inducing, learning_steps
         if learning_steps and not self._reads_rows:
             raise InputError(f"learning_steps needs mode='exact' or 'personal', got {mode!r}.")
@@ -84,7 +90,10 @@ class GPAggregator(Aggregator):
     def request(self, stage: str, state: Arrays) -> Arrays:
         if stage == MATCH:
             return {"mode": torch.tensor(MODES.index(self.mode))}
-        return _exact.request(stage, state)
+        request = _exact.request(stage, state)
+        if self.learning_rows is None or _exact.is_last(state, self.learning_steps):
+            return request
+        return {**request, "max_rows": torch.tensor(self.learning_rows)}
 
     def layout(self, stage: str, reply: Arrays) -> Hashable:
         if stage != MATCH:
@@ -100,7 +109,7 @@ class GPAggregator(Aggregator):
             layout = Layout(blueprint["width"], tuple(blueprint["tasks"]))
             _messages.check_sums(reply, layout, len(state["atoms"]))
         else:
-            require(reply, {"gradient": tuple(state["_position"].shape)})
+            require_shapes(reply, {"gradient": tuple(state["_position"].shape)})
 
     def aggregate(self, stage: str, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
         device = self.device or next(iter(replies[0].values())).device
@@ -110,6 +119,8 @@ class GPAggregator(Aggregator):
         state = {name: value.to(device) for name, value in state.items()}
         if stage == GRADIENT:
             return Aggregate(_exact.take_gradients(state, [reply["gradient"] for reply in replies]))
+        if self.learning_rows is not None and _exact.is_last(state, self.learning_steps):
+            state.pop("bound", None)  # of a sample, so not to be compared with that of all the rows
         sums = total(map(_messages.read_sums, replies))
         return Aggregate(_exact.take_sums(state, self._prior_of(state), sums))
 
@@ -126,7 +137,7 @@ class GPAggregator(Aggregator):
             "hyperparameters": (reply["hyperparameters"].numel(),),
         }
         has_noise = "noise" in reply or self._reads_rows
-        require(reply, {**shapes, **({"noise": layout.tasks} if has_noise else {})})
+        require_shapes(reply, {**shapes, **({"noise": layout.tasks} if has_noise else {})})
         if has_noise and not (reply["noise"] > 0).all():
             raise InputError(f"noise: expected a positive variance, got {reply['noise'].tolist()}")
         if self.points is not None and self.points.shape[1] != layout.width:

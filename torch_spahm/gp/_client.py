@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +23,7 @@ from torch_spahm.gp._messages import (
 from torch_spahm.gp._models import open_model
 from torch_spahm.gp._personal import PersonalGP
 from torch_spahm.gp._posterior import CHUNK, Basis
-from torch_spahm.gp._prior import Prior
+from torch_spahm.gp._prior import Prior, decode
 from torch_spahm.gp._rows import as_rows
 from torch_spahm.gp._sums import row_gradient, row_sums
 
@@ -61,12 +62,12 @@ class GPClient:
         if stage == MATCH:
             return self._upload(_mode_of(shared))
         if stage == SUMS:
-            own = self._view.prior()
-            prior = Prior.from_blueprint(shared["blueprint"], shared["hyperparameters"], own)
-            return write_sums(row_sums(Basis(prior, shared["points"]), *self._require_rows()))
+            like = self._like(shared)
+            prior = Prior.from_blueprint(shared["blueprint"], shared["hyperparameters"], like)
+            return write_sums(row_sums(Basis(prior, shared["points"]), *self._rows_for(shared)))
         if stage == GRADIENT:
-            posterior = read_fused(shared, self._view.prior())._posterior
-            return {"gradient": row_gradient(posterior, shared["noise"], *self._require_rows())}
+            posterior = read_fused(shared, self._like(shared))._posterior
+            return {"gradient": row_gradient(posterior, shared["noise"], *self._rows_for(shared))}
         raise InputError(f"Expected the stage {MATCH!r}, {SUMS!r} or {GRADIENT!r}, got {stage!r}.")
 
     def predictor(self, result: Arrays, *, seed: int = 0) -> FusedGP | PersonalGP:
@@ -109,6 +110,18 @@ class GPClient:
         )
         variance = value_noise(prior, points, noise)[..., None]
         return upload | write_factor(Factor.of_values(points, posterior.mean_at(points), variance))
+
+    def _like(self, request: Arrays) -> Prior | None:
+        """Read this client's own prior only if the request's cannot be built without it."""
+        return self._view.prior() if "custom" in decode(request["blueprint"]) else None
+
+    def _rows_for(self, request: Arrays) -> tuple[Tensor, Tensor]:
+        """Return the rows, or the same random sample of them every time that one is asked for."""
+        x, y = self._require_rows()
+        if len(x) <= (most := int(request.get("max_rows", len(x)))):
+            return x, y
+        chosen = np.random.default_rng(0).choice(len(x), most, replace=False)
+        return x[chosen], y[..., chosen]
 
     def _require_rows(self) -> tuple[Tensor, Tensor]:
         if self._view.noise is None:

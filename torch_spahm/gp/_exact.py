@@ -45,6 +45,10 @@ def next_stage(state: Arrays, learning_steps: int) -> str | None:
     return GRADIENT if state["_rounds"] % 2 else SUMS
 
 
+def is_last(state: Arrays, learning_steps: int) -> bool:
+    return bool(state["_rounds"] == 2 * learning_steps)
+
+
 def request(stage: str, state: Arrays) -> Arrays:
     if stage == GRADIENT:
         return {k.removeprefix(_LATEST): v for k, v in state.items() if k.startswith(_LATEST)}

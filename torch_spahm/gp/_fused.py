@@ -6,11 +6,12 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
+from torch_spahm._replies import as_tensors, require_shapes
 from torch_spahm._storage import PathLike, read_tensors, write_tensors
 from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import FormatError, InputError
 from torch_spahm.gp._linalg import pack_lower, packed_size, unpack_lower
-from torch_spahm.gp._messages import Layout, on_device, require
+from torch_spahm.gp._messages import Layout, on_device
 from torch_spahm.gp._models import open_model
 from torch_spahm.gp._posterior import Basis, LazyCovariance, Posterior, as_distribution
 from torch_spahm.gp._prior import Prior
@@ -114,10 +115,7 @@ class FusedGP(Predictor):
             arrays: The result's tensors by name, or Flower's `ArrayRecord` of them.
             like: A model of the clients' architecture. Only a custom mean or kernel needs it.
         """
-        tensors = {
-            name: value if isinstance(value, Tensor) else torch.from_numpy(value.numpy())
-            for name, value in arrays.items()
-        }
+        tensors = as_tensors(arrays)
         return read_fused(tensors, None if like is None else open_model(like).prior())
 
     def save(self, path: PathLike) -> None:
@@ -183,12 +181,14 @@ def read_fused(arrays: Arrays, like: Prior | None) -> FusedGP:
         len(arrays["atoms"]),
         arrays.get("noise"),
     )
-    require(arrays, {"atoms": (size, layout.atom_width)})
+    require_shapes(arrays, {"atoms": (size, layout.atom_width)})
     basis = Basis(prior, layout.points(arrays["atoms"]))
     if "mean" in arrays:
-        require(arrays, {"mean": (*prior.tasks, size), "root": (*prior.tasks, packed_size(size))})
+        require_shapes(
+            arrays, {"mean": (*prior.tasks, size), "root": (*prior.tasks, packed_size(size))}
+        )
         return FusedGP(Posterior(basis, arrays["mean"], unpack_lower(arrays["root"])), noise)
-    require(arrays, {"counts": (size,)})
+    require_shapes(arrays, {"counts": (size,)})
     sums = row_sums(basis, basis.points, layout.values(arrays["atoms"]), arrays["counts"].double())
     return FusedGP(sums.posterior(basis, value_noise(prior, basis.points, noise)), noise)
 

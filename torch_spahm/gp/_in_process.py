@@ -1,11 +1,12 @@
 """The same rounds in plain Python, with no transport."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from torch_spahm import _rounds
+from torch_spahm._rounds import naming, one_each
 from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.gp._aggregator import GPAggregator
@@ -22,23 +23,7 @@ def run_rounds(
     Raises:
         InputError: Naming the first client that cannot take part. None is left out in silence.
     """
-    if not clients:
-        raise InputError("Expected at least one client, got none.")
-    state: Arrays = {}
-    for _ in range(aggregator.num_rounds):
-        if (stage := aggregator.next_stage(state)) is None:
-            break
-        request = aggregator.request(stage, state)
-        replies: list[Arrays] = []
-        for index, client in enumerate(clients):
-            with _naming(index):
-                replies.append(client.reply(stage, request))
-                aggregator.check(stage, state, replies[-1])
-                expected, got = (aggregator.layout(stage, replies[j]) for j in (0, -1))
-                if got != expected:
-                    raise InputError(f"expected {expected}, like client 0; got {got}.")
-        state = aggregator.aggregate(stage, state, replies).state
-    return aggregator.result(state)
+    return _rounds.run_rounds(aggregator, clients).state
 
 
 def fuse_models(
@@ -74,30 +59,13 @@ def fuse_models(
     models = list(models)
     if not models:
         raise InputError("Expected at least one model, got none.")
-    likelihoods = _one_each(likelihoods, "likelihoods", len(models))
-    data = _one_each(data, "data", len(models))
+    likelihoods = one_each(likelihoods, "likelihoods", len(models))
+    data = one_each(data, "data", len(models))
     clients = []
     for index, (model, likelihood, rows) in enumerate(zip(models, likelihoods, data, strict=True)):
-        with _naming(index):
+        with naming(index):
             if rows is not None and not (isinstance(rows, tuple | list) and len(rows) == 2):
                 raise InputError(f"data: expected a pair (x, y), got {type(rows).__name__}.")
             clients.append(GPClient(model, *(rows or ()), likelihood=likelihood))
     aggregator = GPAggregator(mode, **({"like": models[0]} | options))
     return FusedGP.from_arrays(run_rounds(aggregator, clients), like=models[0])
-
-
-def _one_each(values: Iterable[Any] | None, name: str, count: int) -> list[Any]:
-    if isinstance(values, torch.nn.Module) and not isinstance(values, torch.nn.ModuleList):
-        raise InputError(f"{name}: expected a list with one for each model.")
-    listed = [None] * count if values is None else list(values)
-    if len(listed) != count:
-        raise InputError(f"{name}: expected one for each of {count} models, got {len(listed)}.")
-    return listed
-
-
-@contextmanager
-def _naming(client: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(f"Client {client}: {error}") from error

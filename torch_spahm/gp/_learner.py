@@ -11,6 +11,7 @@ from scipy.spatial import KDTree
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from torch_spahm._replies import require_count
 from torch_spahm.gp._jitter import store_jitter
 from torch_spahm.gp._rbf_bound import (
     JITTER,
@@ -19,7 +20,7 @@ from torch_spahm.gp._rbf_bound import (
     correlation,
     inverse_root,
 )
-from torch_spahm.gp._rows import as_inputs, as_rows, require_count
+from torch_spahm.gp._rows import as_inputs, as_rows
 
 _ROWS_PER_START = 5
 _CHUNK = 4096

@@ -1,11 +1,11 @@
 """The arrays that clients and the server exchange, and the checks on those from clients."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torch_spahm._replies import require_shapes
 from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.gp._factors import Factor
@@ -48,16 +48,6 @@ def on_device(arrays: Arrays, device: torch.device | str | None) -> dict[str, Te
     }
 
 
-def require(arrays: Arrays, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    for name, shape in shapes.items():
-        if name not in arrays:
-            raise InputError(f"expected an array {name!r}, got only {sorted(arrays)}")
-        if arrays[name].shape != shape:
-            raise InputError(f"{name}: expected shape {shape}, got {tuple(arrays[name].shape)}")
-        if not arrays[name].isfinite().all():
-            raise InputError(f"{name}: expected finite numbers, got NaN or infinity")
-
-
 def write_factor(factor: Factor) -> dict[str, Tensor]:
     return {"precision_root": pack_lower(factor.root), "targets": factor.targets}
 
@@ -75,7 +65,7 @@ def check_factor(reply: Arrays, layout: Layout) -> None:
     if "targets" in reply and layout.tasks and reply["targets"].numel() == count:
         count = reply["targets"].shape[-1]
     shapes = {"targets": (count,), "precision_root": (packed_size(count),)}
-    require(reply, {name: (*layout.tasks, *shape) for name, shape in shapes.items()})
+    require_shapes(reply, {name: (*layout.tasks, *shape) for name, shape in shapes.items()})
     if not (diagonal(unpack_lower(reply["precision_root"])) > 0).all():
         raise InputError(
             "precision_root: expected the Cholesky factor of a positive definite matrix, "
@@ -94,7 +84,7 @@ def read_sums(reply: Arrays) -> Sums:
 
 def check_sums(reply: Arrays, layout: Layout, size: int) -> None:
     shapes = {"gram": (packed_size(size),), "projection": (size,), "misfit": ()}
-    require(
+    require_shapes(
         reply, {name: (*layout.tasks, *shape) for name, shape in shapes.items()} | {"num_rows": ()}
     )
     sums = read_sums(reply)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import lru_cache
 from typing import Any
 
 import gpytorch
@@ -78,14 +79,7 @@ class Prior(torch.nn.Module):
                 f"A custom prior ({summarize(blueprint)}) is code, which is never sent or stored. "
                 "Pass a model of the same architecture as `like=`."
             )
-        try:
-            size = max(len(hyperparameters), 1)
-            process = MeanAndKernel(*(build(blueprint[part], size) for part in ("mean", "kernel")))
-            units = Units(blueprint["width"], tuple(blueprint["tasks"]))
-            prior = cls(process, blueprint, units if blueprint["units"] else None)
-        except Exception as error:  # GPyTorch's constructors raise errors of many kinds
-            raise InputError(f"blueprint: expected a mean and a kernel ({error!r}).") from error
-        return prior.at(hyperparameters)
+        return _template(json.dumps(blueprint), max(len(hyperparameters), 1)).at(hyperparameters)
 
     def encode(self) -> Tensor:
         text = json.dumps(self.blueprint, sort_keys=True, separators=(",", ":"))
@@ -153,6 +147,17 @@ class Prior(torch.nn.Module):
 
     def _flatten(self, tensors: list[Tensor]) -> Tensor:
         return torch.cat([self.units.offset.new_zeros(0), *(t.reshape(-1) for t in tensors)])
+
+
+@lru_cache(maxsize=8)  # every round of a run asks for the same one, and only ever copies it
+def _template(text: str, num_hyperparameters: int) -> Prior:
+    blueprint = json.loads(text)
+    try:
+        mean, kernel = (build(blueprint[part], num_hyperparameters) for part in ("mean", "kernel"))
+        units = Units(blueprint["width"], tuple(blueprint["tasks"])) if blueprint["units"] else None
+        return Prior(MeanAndKernel(mean, kernel), blueprint, units)
+    except Exception as error:  # GPyTorch's constructors raise errors of many kinds
+        raise InputError(f"blueprint: expected a mean and a kernel ({error!r}).") from error
 
 
 def decode(encoded: Tensor) -> dict[str, Any]:

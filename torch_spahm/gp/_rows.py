@@ -43,8 +43,3 @@ def as_rows(
     if y.shape != (len(x), *tasks):
         raise InputError(f"y: expected shape {(len(x), *tasks)} to match x, got {tuple(y.shape)}.")
     return x, y.movedim(0, -1).to(x.device)
-
-
-def require_count(value: Any, name: str, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{name}: expected an integer of at least {least}, got {value!r}.")

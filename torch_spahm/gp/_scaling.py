@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from torch_spahm._replies import require_shapes
 from torch_spahm.aggregation import Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
-from torch_spahm.gp._messages import on_device, require
+from torch_spahm.gp._messages import on_device
 from torch_spahm.gp._rows import as_inputs
 
 _MOMENTS = "moments"
@@ -30,7 +31,7 @@ class ScalingAggregator(Aggregator):
 
     def check(self, stage: str, state: Arrays, reply: Arrays) -> None:
         width = (max(reply["mean"].numel(), 1) if "mean" in reply else 1,)
-        require(reply, {"count": (), "mean": width, "scatter": width})
+        require_shapes(reply, {"count": (), "mean": width, "scatter": width})
         if reply["count"] < 1 or (reply["scatter"] < 0).any():
             raise InputError("expected a count of at least 1 and no negative scatter")
 
