@@ -1,0 +1,52 @@
+"""The server's half."""
+
+from collections.abc import Hashable, Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from torch_spahm.aggregation import Aggregate, Aggregator, Arrays
+from torch_spahm.errors import InputError
+from torch_spahm.hmm._matching import match_states
+from torch_spahm.hmm._parameters import Parameters, pool
+from torch_spahm.prior import BetaBernoulli
+
+
+class HMMAggregator(Aggregator):
+    """Fuses HMMs in one round, for `SPAHMStrategy`, on the CPU. Its clients are `HMMClient`s.
+
+    Args:
+        max_frames: The most frames that a state counts as in the matching, though not in the
+            pooling. Lower it to match states that differ more. By default it is learned.
+        prior: For the matcher.
+        seed: For the matcher.
+    """
+
+    def __init__(
+        self, *, max_frames: float | None = None, prior: BetaBernoulli | None = None, seed: int = 0
+    ) -> None:
+        super().__init__(prior=prior, seed=seed)
+        if max_frames is not None and not (isinstance(max_frames, Real) and max_frames >= 1):
+            raise InputError(f"max_frames: expected a number of at least 1, got {max_frames!r}.")
+        self.max_frames = max_frames
+
+    def check(self, stage: str, state: Arrays, reply: Arrays) -> None:
+        Parameters.read(reply)
+
+    def layout(self, stage: str, reply: Arrays) -> Hashable:
+        return Parameters.read(reply).kind
+
+    def aggregate(self, stage: str, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
+        models = [Parameters.read(reply) for reply in replies]
+        assignments = self._match(models)
+        pooled = pool(models, [rows.numpy() for rows in assignments])
+        counts = torch.cat([rows.unique() for rows in assignments]).bincount()
+        return Aggregate(pooled.write() | {"counts": counts}, assignments)
+
+    def reorder(self, state: Arrays, order: Tensor) -> Arrays:
+        reordered = Parameters.read(state).reordered(order.numpy())
+        return reordered.write() | {"counts": state["counts"][order]}
+
+    def _match(self, models: list[Parameters]) -> list[Tensor]:
+        return match_states(models, self.max_frames, self.prior, self.seed)

@@ -1,0 +1,39 @@
+"""The client's half."""
+
+from typing import Any
+
+from torch_spahm.aggregation import MATCH, Arrays
+from torch_spahm.errors import InputError
+from torch_spahm.hmm._hmmlearn import from_hmmlearn, is_gaussian_hmm
+from torch_spahm.hmm._model import HMM
+
+
+class HMMClient:
+    """Answers an `HMMAggregator` for one fitted model, which it never changes.
+
+    Args:
+        model: An `HMM`, or an hmmlearn `GaussianHMM` of any covariance type.
+        sequences: For an hmmlearn model, its training sequences. They serve only to count each
+            state's frames. Without them the model weighs as one sequence of 10,000 frames.
+    """
+
+    def __init__(self, model: Any, sequences: Any = None) -> None:
+        if is_gaussian_hmm(model):
+            self._parameters = from_hmmlearn(model, sequences)
+        elif not isinstance(model, HMM):
+            raise InputError(
+                f"expected an HMM or an hmmlearn GaussianHMM, got {type(model).__name__}."
+            )
+        elif sequences is not None:
+            raise InputError("expected no sequences with an HMM, which knows its own counts.")
+        else:
+            self._parameters = model._parameters
+
+    def reply(self, stage: str, shared: Arrays) -> Arrays:
+        """Answer the server's request for `stage`."""
+        if stage != MATCH:
+            raise InputError(
+                f"Expected the stage {MATCH!r}, got {stage!r}. "
+                "Give the server's strategy aggregator=HMMAggregator()."
+            )
+        return self._parameters.write()

@@ -1,0 +1,73 @@
+"""Fusing HMMs in plain Python, with no transport."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_spahm._rounds import naming, one_each, run_rounds
+from torch_spahm.errors import InputError
+from torch_spahm.hmm._aggregator import HMMAggregator
+from torch_spahm.hmm._client import HMMClient
+from torch_spahm.hmm._fused import FusedHMM
+from torch_spahm.hmm._parameters import Parameters
+
+
+def fuse_models(
+    models: Iterable[Any],
+    *,
+    data: Iterable[Any] | None = None,
+    assignments: Iterable[Any] | None = None,
+    **options: Any,
+) -> FusedHMM:
+    """Match the models' states, and pool their emissions and transitions. They are not changed.
+
+    They may differ in their number of states, but not in their channels or kind of emission.
+
+    Args:
+        models: One `HMM` or hmmlearn `GaussianHMM` a client.
+        data: For hmmlearn models, each one's sequences or None; see `HMMClient`.
+        assignments: A matching to use instead of SPAHM's: for each model, (K_j,) fused states
+            counted from 0. Several states of one model may share one.
+        **options: For `HMMAggregator`: `max_frames`, `prior` and `seed`.
+
+    Raises:
+        InputError: Naming the client and the cause.
+    """
+    if not isinstance(models, Iterable):
+        raise InputError(f"Expected a list of models, got one {type(models).__name__}.")
+    models = list(models)
+    clients = []
+    for index, sequences in enumerate(one_each(data, "data", len(models))):
+        with naming(index):
+            clients.append(HMMClient(models[index], sequences))
+    aggregator = HMMAggregator(**options)
+    if assignments is not None:
+        aggregator = _GivenMatching(one_each(assignments, "assignments", len(models)))
+    outcome = run_rounds(aggregator, clients)
+    return FusedHMM.from_arrays(outcome.state, outcome.assignments or ())
+
+
+class _GivenMatching(HMMAggregator):
+    def __init__(self, assignments: list[Any]) -> None:
+        super().__init__()
+        self._assignments = assignments
+
+    def _match(self, models: list[Parameters]) -> list[Tensor]:
+        assignments = []
+        for index, (model, given) in enumerate(zip(models, self._assignments, strict=True)):
+            with naming(index):
+                assignments.append(_as_states(given, len(model)))
+        used = torch.cat(assignments).unique().tolist()
+        if used != list(range(len(used))):
+            raise InputError(f"assignments: expected states from 0 up without a gap, got {used}.")
+        return assignments
+
+
+def _as_states(given: Any, count: int) -> Tensor:
+    states = given.tolist() if hasattr(given, "tolist") else given
+    is_list = isinstance(states, list | tuple | range) and len(states) == count
+    if not is_list or any(not hasattr(state, "__index__") for state in states):
+        raise InputError(f"assignments: expected {count} integers, one a state, got {states!r}.")
+    return torch.tensor([int(state) for state in states])

@@ -1,0 +1,79 @@
+"""Which states are the same: SPAHM, with the emissions' own conjugate prior as its family."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.special import multigammaln
+from torch import Tensor
+
+from torch_spahm.families import Family
+from torch_spahm.fusion import fuse
+from torch_spahm.hmm._emissions import EmissionPrior
+from torch_spahm.hmm._moments import Moments, Whitening
+from torch_spahm.hmm._parameters import Parameters, all_states, common_noise_prior
+from torch_spahm.prior import BetaBernoulli
+
+_FRAMES_PER_ENTRY = (1.25, 2, 3, 5, 10, 30, 100)
+
+
+@dataclass(frozen=True)
+class StateFamily(Family):
+    """Atoms are states' scatters, (size, size), flattened. A block is their frames together."""
+
+    prior: EmissionPrior
+    size: int
+
+    def statistics(self, atoms: Tensor) -> Tensor:
+        return torch.nn.functional.pad(atoms, (1, 0), value=1.0)
+
+    def log_marginal(self, blocks: Tensor) -> Tensor:
+        scatter = blocks[..., 1:].unflatten(-1, (self.size, self.size)).numpy()
+        return torch.as_tensor(self.prior.log_evidence(scatter))
+
+    def estimate(self, blocks: Tensor) -> Tensor:
+        return blocks[:, 1:] / blocks[:, :1]
+
+
+def match_states(
+    models: Sequence[Parameters], max_frames: float | None, prior: BetaBernoulli | None, seed: int
+) -> list[Tensor]:
+    """Return the fused state of each model's states.
+
+    Enough frames would tell any two clients' copies of a state apart, so a copy is taken to vary
+    as if it came from at most `max_frames` frames. That cap plays the part of the Gaussian
+    family's noise, and if it is None it is likewise learned, by the log joint.
+    """
+    states, width = all_states(models), models[0].width
+    size = 1 + states.means.shape[1]
+    caps = np.array([max_frames] if max_frames else [size * each for each in _FRAMES_PER_ENTRY])
+    states = Whitening.of(_capped(states, caps[0])).apply(states)
+    start = EmissionPrior.start(width, common_noise_prior(models))
+    affected = Moments(*(part[states.counts > caps[0]] for part in states))
+
+    def match(cap: float) -> tuple[float, list[Tensor]]:
+        scatter = _capped(states, cap).scatter()
+        atoms = torch.from_numpy(scatter).flatten(1).split([len(model) for model in models])
+        fusion = fuse(atoms, family=StateFamily(start.fit(scatter), size), prior=prior, seed=seed)
+        base = 0.0 if max_frames else log_base_measure(_capped(affected, cap), width).sum()
+        return fusion.log_joint + base, fusion.assignments
+
+    found = map(match, np.unique(caps.clip(max=states.counts.max())))
+    return max(found, key=lambda each: each[0])[1]
+
+
+def log_base_measure(states: Moments, width: int) -> np.ndarray:
+    """Turn the density of n frames into that of their least-squares A and Σ, (K,).
+
+    Only the latter can be compared between values of n. Terms without n are left out. It follows
+    from the Wishart law of the residuals, and needs at least as many frames as z has entries.
+    """
+    counts, regressors = states.counts, 1 + states.means.shape[1] - width
+    noise = np.linalg.cholesky(states.covariances).diagonal(axis1=1, axis2=2)[:, -width:]
+    volume = width * np.log(np.pi * counts) / 2 + np.log(noise).sum(1)
+    return counts * volume - multigammaln((counts - regressors) / 2, width)
+
+
+def _capped(states: Moments, cap: float) -> Moments:
+    return states._replace(counts=states.counts.clip(max=cap))

@@ -1,0 +1,69 @@
+"""Checking the sequences that users pass in."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from torch_spahm.errors import InputError
+
+_MAX_MAGNITUDE = 1e60
+
+
+def as_sequence(values: Any, name: str = "The sequence", width: int | None = None) -> np.ndarray:
+    """Return (T, D) finite float64 frames. A vector is T frames of one channel."""
+    if np.ma.is_masked(values):
+        raise InputError(f"{name}: expected numbers, got masked values.")
+    try:
+        frames = np.asarray(_off_device(values))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name}: expected one table of numbers ({error}).") from error
+    if frames.dtype.kind not in "biuf":
+        raise InputError(f"{name}: expected real numbers, got dtype {frames.dtype}.")
+    shape = frames.shape
+    frames = frames[:, None] if frames.ndim == 1 else frames
+    if frames.ndim != 2 or 0 in shape or width not in (None, frames.shape[1]):
+        raise InputError(
+            f"{name}: expected shape (frames, {width or 'channels'}) with at least one frame, "
+            f"got {shape}."
+        )
+    frames = frames.astype(np.float64)
+    for frame, channel in np.argwhere(~(np.abs(frames) <= _MAX_MAGNITUDE))[:1]:
+        raise InputError(
+            f"{name}, frame {frame}, channel {channel}: expected a finite number within "
+            f"±{_MAX_MAGNITUDE}, got {frames[frame, channel]}. Cut the sequence in two at a gap."
+        )
+    return frames
+
+
+def as_sequences(values: Any, width: int | None = None) -> list[np.ndarray]:
+    """Read one sequence, or a list or (N, T, D) array of them, all of one width."""
+    values = list(values) if isinstance(values, Iterator) else values
+    if isinstance(values, list | tuple):
+        if not values:
+            raise InputError("Expected at least one sequence, got none.")
+        if getattr(values[0], "ndim", None) == 1:
+            raise InputError(
+                "Expected sequences of shape (frames, channels), got a list of vectors. If each is "
+                "a sequence, pass x[:, None] for each; if each is a frame, stack them."
+            )
+    if _depth(values) < 3:
+        return [as_sequence(values, width=width)]
+    sequences: list[np.ndarray] = []
+    for index, each in enumerate(values):
+        sequences.append(as_sequence(each, f"Sequence {index}", width))
+        width = sequences[0].shape[1]
+    return sequences
+
+
+def _depth(values: Any) -> int:
+    if isinstance(values, list | tuple):
+        return 1 + (_depth(values[0]) if values else 0)
+    return getattr(values, "ndim", 0)
+
+
+def _off_device(values: Any) -> Any:
+    if not isinstance(values, Tensor):
+        return values
+    return values.detach().cpu().double() if values.is_floating_point() else values.detach().cpu()
