@@ -1,0 +1,146 @@
+"""The ways to segment the sequences. None of them is given the labels."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from rich.progress import Progress
+from sklearn.cluster import KMeans
+
+from torch_spahm import fuse, hmm
+
+_KMEANS_RESTARTS = 50
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What may be chosen. The local and the joint models are fitted alike."""
+
+    methods: Sequence[str]
+    restarts: int
+    noise_prior: float | None
+    kmeans_clusters: int = 12
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    """One path for each sequence, the number of states, and the CPU time to fit and fuse."""
+
+    paths: list[np.ndarray]
+    num_states: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One repetition's sequences, each one's subject counted from 0, and the models it shares."""
+
+    sequences: list[np.ndarray]
+    subjects: list[int]
+    settings: Settings
+    seed: int
+    progress: Progress
+
+    @cached_property
+    def local(self) -> tuple[list[hmm.HMM], float]:
+        """Each subject's model, and the seconds that they took together."""
+        started, models = time.process_time(), []
+        for subject in sorted(set(self.subjects)):
+            own = [
+                x for x, who in zip(self.sequences, self.subjects, strict=True) if who == subject
+            ]
+            models.append(self.fit(own, "Fitting one subject's model"))
+        return models, time.process_time() - started
+
+    def fit(self, sequences: list[np.ndarray], description: str) -> hmm.HMM:
+        task = self.progress.add_task(description, total=self.settings.restarts)
+        model = hmm.fit_hmm(
+            sequences,
+            "autoregressive",
+            seed=self.seed,
+            restarts=self.settings.restarts,
+            max_states=40,
+            noise_prior=self.settings.noise_prior,
+            progress=lambda _: self.progress.advance(task),
+        )
+        self.progress.remove_task(task)
+        return model
+
+    def segment(self, build: Callable[[], hmm.HMM], seconds: float) -> Segmentation:
+        """Decode every sequence with the model that `build` returns, adding its time."""
+        started = time.process_time()
+        model = build()
+        seconds += time.process_time() - started
+        paths = [model.decode(sequence).numpy() for sequence in self.sequences]
+        return Segmentation(paths, model.num_states, seconds)
+
+
+def spahm(trial: Trial) -> Segmentation:
+    models, seconds = trial.local
+    return trial.segment(lambda: hmm.fuse_models(models, seed=trial.seed), seconds)
+
+
+def spahm_parameters(trial: Trial) -> Segmentation:
+    """Match the states' parameters as plain Gaussian atoms, blind to the frames behind them."""
+    models, seconds = trial.local
+
+    def build() -> hmm.HMM:
+        fusion = fuse([_parameters(model) for model in models], seed=trial.seed)
+        return hmm.fuse_models(models, assignments=fusion.assignments)
+
+    return trial.segment(build, seconds)
+
+
+def kmeans_matching(describe: Callable[[hmm.HMM], np.ndarray], trial: Trial) -> Segmentation:
+    """Cluster the states by the rows that `describe` gives, and pool as SPAHM does."""
+    models, seconds = trial.local
+
+    def build() -> hmm.HMM:
+        states = np.concatenate([describe(model) for model in models])
+        count = min(trial.settings.kmeans_clusters, len(states))
+        labels = KMeans(count, n_init=_KMEANS_RESTARTS, random_state=trial.seed).fit_predict(states)
+        clusters = torch.from_numpy(np.unique(labels, return_inverse=True)[1])
+        return hmm.fuse_models(models, assignments=clusters.split([m.num_states for m in models]))
+
+    return trial.segment(build, seconds)
+
+
+def local(trial: Trial) -> Segmentation:
+    """Each subject decodes their own sequences, and no state is shared."""
+    models, seconds = trial.local
+    offsets = np.cumsum([0, *(model.num_states for model in models)])
+    paths = [
+        models[subject].decode(sequence).numpy() + offsets[subject]
+        for sequence, subject in zip(trial.sequences, trial.subjects, strict=True)
+    ]
+    return Segmentation(paths, int(offsets[-1]), seconds)
+
+
+def joint(trial: Trial) -> Segmentation:
+    return trial.segment(lambda: trial.fit(trial.sequences, "Fitting the joint model"), 0.0)
+
+
+def _parameters(model: hmm.HMM) -> np.ndarray:
+    """Return each state's dynamics, intercept and noise as one row."""
+    rows, columns = torch.tril_indices(model.num_channels, model.num_channels)
+    parts = [model.coefficients.flatten(1), model.intercepts, model.covariances[:, rows, columns]]
+    return torch.cat(parts, dim=1).numpy()
+
+
+def _log_noise(model: hmm.HMM) -> np.ndarray:
+    """Return the matrix logarithm of each state's covariance as one row."""
+    values, vectors = np.linalg.eigh(model.covariances.numpy())
+    return ((vectors * np.log(values)[:, None]) @ vectors.mT).reshape(model.num_states, -1)
+
+
+METHODS: dict[str, Callable[[Trial], Segmentation]] = {
+    "spahm": spahm,
+    "local": local,
+    "kmeans-matching": partial(kmeans_matching, _parameters),
+    "joint": joint,
+    "spahm-parameters": spahm_parameters,
+    "kmeans-log-noise": partial(kmeans_matching, _log_noise),
+}
