@@ -10,8 +10,12 @@ import click
 import typer
 
 from torch_spahm.cli._demo import demo
+from torch_spahm.cli._fuse import fuse
+from torch_spahm.cli._mocap import mocap
 from torch_spahm.cli._noaa import noaa
+from torch_spahm.cli._simulate import simulate
 from torch_spahm.cli._terminal import complain, say
+from torch_spahm.cli._topics import topics
 from torch_spahm.errors import InputError
 
 __all__ = ["main"]
@@ -21,6 +25,10 @@ _INTERRUPTED = 130
 _app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 _app.command()(demo)
 _app.command()(noaa)
+_app.command()(mocap)
+_app.command()(fuse)
+_app.command()(simulate)
+_app.command()(topics)
 
 
 @_app.callback(invoke_without_command=True)

@@ -1,0 +1,127 @@
+import gzip
+import zipfile
+
+import pytest
+
+from torch_spahm.datasets import Book, read_books, read_word_vectors
+from torch_spahm.errors import FormatError, InputError
+
+BODY = "A café by the sea.\nThe end of it."
+GLOVE = "the 0.5 -1 2e-1\ncafé 1 2 3\n. . . 7 8 9\n. 4 5 6\nthe 9 9 9\n"
+VECTORS = {"the": [0.5, -1, 0.2], "café": [1, 2, 3], ".": [4, 5, 6]}
+
+
+def write_zip(path, members):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+
+
+def assert_vectors(found, expected):
+    assert found.keys() == expected.keys()
+    for word, vector in expected.items():
+        assert found[word] == pytest.approx(vector)
+
+
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [
+        (
+            "*** START OF THE PROJECT GUTENBERG EBOOK X ***",
+            "*** END OF THE PROJECT GUTENBERG EBOOK",
+        ),
+        (
+            "***START OF THIS PROJECT GUTENBERG EBOOK A\nLONG NAME***",
+            "End of Project Gutenberg's X",
+        ),
+        (
+            "*END*THE SMALL PRINT! FOR PUBLIC DOMAIN ETEXTS*END*",
+            "End of the Project Gutenberg Etext",
+        ),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1", "utf-16"])
+def test_headers_and_footers_are_removed(tmp_path, start, end, encoding):
+    text = f"Notice\nTitle: By the Sea\n\n{start}\n{BODY}\n{end}\nLicence\n*END THE SMALL PRINT!"
+    (tmp_path / "pg7.txt").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert read_books(tmp_path) == [Book("pg7", "By the Sea", BODY)]
+
+
+def test_a_folder_of_many_kinds_of_file(tmp_path):
+    late_accent = "word " * 20_000 + BODY
+    (tmp_path / "more").mkdir()
+    (tmp_path / "more/a.TXT").write_bytes(late_accent.encode("latin-1"))
+    (tmp_path / "b.txt.gz").write_bytes(gzip.compress(BODY.encode()))
+    write_zip(tmp_path / "c.zip", {"c/c-0.txt": BODY, "c/cover.png": "x"})
+    (tmp_path / "empty.txt").touch()
+    for litter in (".hidden.txt", "index.csv", "index.csv.gz"):
+        (tmp_path / litter).write_text("not a book")
+    (tmp_path / "vectors.txt").write_text("a 1 2\nb 3 4\n")
+    found = {book.name: book.text for book in read_books(tmp_path)}
+    assert found == {"b": BODY, "c": BODY, "empty": "", "more/a": late_accent}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt.gz", gzip.compress(BODY.encode())[:-9], "a.txt.gz is damaged"),
+        ("a.zip", b"PK\x03\x04 cut short", "a.zip is damaged"),
+        ("a.txt", bytes(range(256)), "binary data"),
+        ("a.pdf", b"", "found no .txt"),
+    ],
+    ids=["gzip", "zip", "binary", "none"],
+)
+def test_unusable_books(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_books(tmp_path)
+
+
+def test_missing_paths(tmp_path):
+    with pytest.raises(InputError, match="Expected a folder of books"):
+        read_books(tmp_path / "nowhere")
+    with pytest.raises(InputError, match="found a folder"):
+        read_word_vectors(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        GLOVE.encode(),
+        gzip.compress(GLOVE.encode(), mtime=0),
+        GLOVE.encode("latin-1"),
+        ("5 3\n" + GLOVE).replace("\n", " \r\n").encode("utf-8-sig"),
+    ],
+    ids=["glove", "gzip", "latin-1", "word2vec"],
+)
+def test_vectors(tmp_path, content):
+    (path := tmp_path / "vectors").write_bytes(content)
+    assert_vectors(read_word_vectors(path), VECTORS)
+    assert_vectors(read_word_vectors(path, {"café", "absent"}), {"café": [1, 2, 3]})
+
+
+def test_an_archive_of_several_widths(tmp_path):
+    write_zip(path := tmp_path / "glove.zip", {"3d.txt": GLOVE, "2d.txt": "the 1 2\n"})
+    with pytest.warns(UserWarning, match="Reading 2d.txt.*3d.txt"):
+        assert_vectors(read_word_vectors(path), {"the": [1, 2]})
+    assert_vectors(read_word_vectors(path / "3d.txt"), VECTORS)
+    with pytest.raises(FormatError, match=r"expected 9d\.txt in it"):
+        read_word_vectors(path / "9d.txt")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "holds no word vectors"),
+        (b"a 1 2\nb 1\n", "line 2: expected 2 numbers, got 1"),
+        (b"a 1 2\nb 1 2 3\n", "line 2: expected 2 numbers, got 3"),
+        (b"a 1 2\nb 1 nan\n", "line 2: expected finite"),
+        (b"Once upon a time\n", "line 1: expected numbers"),
+        (b"3 2\na 1 2\n", "expected 3 vectors, got 1"),
+        (b"1 2\na \x00\x00\x80?\x00\x00\x00@\n", "binary word2vec"),
+    ],
+)
+def test_unusable_vectors(tmp_path, content, message):
+    (path := tmp_path / "vectors.txt").write_bytes(content)
+    with pytest.raises(FormatError, match=message):
+        read_word_vectors(path)

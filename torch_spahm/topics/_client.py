@@ -1,0 +1,93 @@
+"""The client's half of fusing LDA models."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.decomposition import LatentDirichletAllocation
+from torch import Tensor
+
+from torch_spahm._replies import pack_words, unpack_words
+from torch_spahm.aggregation import MATCH, Arrays
+from torch_spahm.errors import InputError
+from torch_spahm.topics._aggregator import VOCABULARY
+
+_TRACE = 1e-6  # of a topic's commonest word; dropping less keeps the topics sparse
+
+
+class LDAClient:
+    """Answers an `LDAAggregator` for one fitted model, which it never changes.
+
+    It remembers nothing between messages, so a new one can be made for each.
+
+    Args:
+        model: A fitted `LatentDirichletAllocation`.
+        vocabulary: The word of each of its columns: a list, a mapping from word to column, or the
+            fitted `CountVectorizer`. By default its feature names. Without any, every client must
+            have the same columns.
+    """
+
+    def __init__(self, model: Any, vocabulary: Any = None) -> None:
+        if not isinstance(model, LatentDirichletAllocation):
+            raise InputError(f"Expected a LatentDirichletAllocation, got {type(model).__name__}.")
+        if not hasattr(model, "components_"):
+            raise InputError("Expected a fitted LatentDirichletAllocation. Call its fit() first.")
+        counts = (model.components_ - model.topic_word_prior_).astype(np.float64)
+        self._counts = np.where(counts < _TRACE * abs(counts).max(1, keepdims=True), 0, counts)
+        self._priors = [model.doc_topic_prior_, model.topic_word_prior_]
+        if vocabulary is None:
+            vocabulary = getattr(model, "feature_names_in_", None)
+        self._words = [] if vocabulary is None else _read_words(vocabulary, counts.shape[1])
+
+    def reply(self, stage: str, shared: Arrays) -> Arrays:
+        """Answer the server's request for `stage`."""
+        if stage == VOCABULARY:
+            width = torch.tensor(self._counts.shape[1])
+            return {"vocabulary": pack_words(self._words), "width": width}
+        if stage != MATCH or "vocabulary" not in shared:
+            raise InputError(
+                f"Expected a request from an LDAAggregator, got the stage {stage!r}. "
+                "Give the server's strategy aggregator=LDAAggregator()."
+            )
+        priors = torch.tensor(self._priors, dtype=torch.float64)
+        return {"atoms": self._in_columns(unpack_words(shared, "vocabulary")), "priors": priors}
+
+    def _in_columns(self, agreed: list[str]) -> Tensor:
+        if bool(agreed) != bool(self._words):
+            raise InputError("Expected every client to have a vocabulary, or none of them.")
+        if not agreed:
+            return torch.tensor(self._counts)
+        column_of = {word: column for column, word in enumerate(agreed)}
+        columns = np.array([column_of.get(word, -1) for word in self._words])
+        if missing := int((columns < 0).sum()):
+            warnings.warn(
+                f"{missing} of this model's {len(columns)} words are left out, because the "
+                "vocabulary was settled without this client.",
+                stacklevel=3,
+            )
+        counts = np.zeros((len(self._counts), len(agreed)))
+        counts[:, columns[columns >= 0]] = self._counts[:, columns >= 0]
+        return torch.from_numpy(counts)
+
+
+def _read_words(vocabulary: Any, width: int) -> list[str]:
+    vocabulary = getattr(vocabulary, "vocabulary_", vocabulary)
+    if isinstance(vocabulary, str | set | frozenset) or not isinstance(vocabulary, Iterable):
+        raise InputError(
+            "vocabulary: expected a list, a mapping or a fitted CountVectorizer, "
+            f"got {type(vocabulary).__name__}."
+        )
+    if isinstance(vocabulary, Mapping):
+        if set(vocabulary.values()) != set(range(len(vocabulary))):
+            raise InputError("vocabulary: expected it to map words to the columns 0, 1, 2, ...")
+        vocabulary = sorted(vocabulary, key=vocabulary.__getitem__)
+    words = [str(word) for word in vocabulary]
+    if len(words) != width:
+        raise InputError(f"vocabulary: expected the model's {width} words, got {len(words)}.")
+    [(word, times)] = Counter(words).most_common(1)
+    if times > 1:
+        raise InputError(f"vocabulary: expected each word once, got {word!r} {times} times.")
+    return words

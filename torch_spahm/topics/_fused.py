@@ -1,0 +1,71 @@
+"""The fused LDA model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import digamma
+from sklearn.decomposition import LatentDirichletAllocation
+from torch import Tensor
+
+from torch_spahm._replies import as_tensors, require_count, unpack_words
+from torch_spahm.errors import InputError
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FusedLDA:
+    """A working scikit-learn model, and where its topics came from.
+
+    Attributes:
+        model: A fitted `LatentDirichletAllocation`. Each topic has the word counts of all its
+            copies together, and each prior is the median of the clients'.
+        vocabulary: The word of each column, as ``CountVectorizer(vocabulary=...)`` takes it; or
+            each column's number as text, if the clients named none.
+        assignments: One (K_j,) int64 array a client: the global topic that each of its own became,
+            or -1 for one that held no words.
+        counts: (L,) how many clients hold each topic.
+    """
+
+    model: LatentDirichletAllocation
+    vocabulary: list[str]
+    assignments: list[np.ndarray]
+    counts: np.ndarray
+
+    def top_words(self, count: int = 10) -> list[list[str]]:
+        """Return each topic's likeliest words, the likeliest first."""
+        require_count(count, "count")
+        order = np.argsort(-self.model.components_, axis=1, kind="stable")[:, :count]
+        return [[self.vocabulary[column] for column in columns] for columns in order]
+
+    @classmethod
+    def from_arrays(
+        cls, result: Mapping[str, Any], assignments: Sequence[Tensor] = ()
+    ) -> "FusedLDA":
+        """Read an `LDAAggregator`'s result. Under Flower, only clients have assignments."""
+        if not {"atoms", "priors"} <= result.keys():
+            raise InputError(
+                f"Expected fused topics, got the arrays {sorted(result)}. An LDAAggregator has "
+                "them from its second round on."
+            )
+        result = as_tensors(result)
+        totals = result["atoms"].numpy(force=True)
+        return cls(
+            model=_build_model(totals, *result["priors"].tolist()),
+            vocabulary=unpack_words(result, "vocabulary") or [*map(str, range(totals.shape[1]))],
+            assignments=[rows.numpy(force=True) for rows in assignments],
+            counts=result["counts"].numpy(force=True),
+        )
+
+
+def _build_model(totals: np.ndarray, alpha: float, eta: float) -> LatentDirichletAllocation:
+    model = LatentDirichletAllocation(
+        len(totals), doc_topic_prior=alpha, topic_word_prior=eta, random_state=0
+    )
+    model.components_ = weights = totals + eta
+    expected_log = digamma(weights) - digamma(weights.sum(1, keepdims=True))
+    model.exp_dirichlet_component_ = np.exp(expected_log)
+    model.doc_topic_prior_, model.topic_word_prior_ = alpha, eta
+    model.n_features_in_, model.n_iter_, model.n_batch_iter_ = totals.shape[1], 0, 1
+    model.random_state_ = np.random.RandomState(0)
+    return model
