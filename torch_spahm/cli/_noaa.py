@@ -64,7 +64,7 @@ def noaa(
     ] = 300,
     learning_steps: Annotated[
         int, Option(min=0, metavar="N", help="Steps of joint training after the exact sums.")
-    ] = 0,
+    ] = 30,
     engine: Engine = "embedded",
     seed: Seed = 0,
     repeats: Repeats = 1,
@@ -72,8 +72,8 @@ def noaa(
 ) -> None:
     """Fifty states fuse their GPs of daily temperature: the paper's Table 1, on NOAA's data.
 
-    Default methods: persistence, linear, local-50, spahm, spahm-posterior, spahm-exact,
-    spahm-personal, robust-bcm. Slower ones: pooled, local-300, exact-random, exact-kmeans.
+    Default methods: persistence, linear, local-50, spahm, spahm-posterior, robust-bcm.
+    Slower ones: spahm-exact, spahm-personal, pooled, local-300, exact-random, exact-kmeans.
     """
     if bool(data) == download:
         raise InputError("Give either --data PATH or --download. To use neither: torch-spahm demo")

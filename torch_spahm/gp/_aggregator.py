@@ -16,7 +16,7 @@ from torch_spahm.gp._factors import choose_prior, condition, median
 from torch_spahm.gp._fused import FusedGP, write_fused, write_prior
 from torch_spahm.gp._messages import GRADIENT, MODES, SUMS, Layout, on_device
 from torch_spahm.gp._models import open_model
-from torch_spahm.gp._points import most_informative
+from torch_spahm.gp._points import member_means, most_informative
 from torch_spahm.gp._posterior import Basis
 from torch_spahm.gp._prior import Prior, decode, summarize
 from torch_spahm.gp._rows import as_inputs
@@ -191,7 +191,7 @@ class GPAggregator(Aggregator):
         fusion = fuse(
             local_atoms, family=self.family, prior=self.prior, seed=self.seed, device=device
         )
-        atoms, counts = fusion.atoms, fusion.counts
+        atoms, counts = member_means(fusion, local_atoms), fusion.counts
         if len(atoms) <= self.max_inducing:
             return atoms, counts, fusion.assignments
         kept = most_informative(prior, atoms[:, : prior.width], counts, self.max_inducing)

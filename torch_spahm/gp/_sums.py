@@ -98,9 +98,17 @@ def row_gradient(posterior: Posterior, noise: Tensor, x: Tensor, y: Tensor) -> T
     """
     prior = posterior.basis.prior.tracking_gradient()
     points = posterior.basis.points.clone().requires_grad_()
+    mean, root = posterior.mean, posterior.root
+    excess = root @ root.mT + mean[..., :, None] * mean[..., None, :] - eye_like(root)
     with torch.enable_grad():
         for inputs, targets in zip(x.split(CHUNK), y.split(CHUNK, dim=-1), strict=True):
-            sums = row_sums(Basis(prior, points), inputs, targets)
-            sums.expected_log_likelihood(posterior.mean, posterior.root, noise).backward()
+            features, residual = Basis(prior, points).features(inputs), targets - prior.mean(inputs)
+            # The squared error is quadratic in the features. Its slope, written out, spares
+            # autograd the Gram matrix.
+            with torch.no_grad():
+                slope = (excess @ features).sub_(mean[..., :, None] * residual[..., None, :])
+                error = residual - times(features.mT, mean)
+            half = (slope * features).sum(-2) + error * residual + prior.variance(inputs) / 2
+            (-half.sum(-1) / noise).sum().backward()
     moves = torch.zeros_like(points) if points.grad is None else points.grad
     return torch.cat([prior.gradient, moves.reshape(-1)])

@@ -65,6 +65,7 @@ class Trial:
             mode,
             max_inducing=self.settings.max_inducing,
             learning_steps=self.settings.learning_steps if mode == "exact" else 0,
+            learning_rows=self.settings.learning_rows,
             points=points,
             seed=self.seed,
         )

@@ -8,9 +8,10 @@ from torch_spahm.experiments._study import choose_methods
 Engine = Literal["embedded", "ray"]
 
 _BASELINES = ("persistence", "linear", "local-50")
-_SPAHM = ("spahm", "spahm-posterior", "spahm-exact", "spahm-personal")
+_ONE_ROUND = ("spahm", "spahm-posterior")
+_MANY_ROUNDS = ("spahm-exact", "spahm-personal")
 _CONTROLS = ("robust-bcm", "exact-random", "exact-kmeans")
-METHODS = (*_BASELINES, "local-300", *_SPAHM, "pooled", *_CONTROLS)
+METHODS = (*_BASELINES, "local-300", *_ONE_ROUND, *_MANY_ROUNDS, "pooled", *_CONTROLS)
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Settings:
         lag: Whether the previous day's temperature is a feature.
         max_inducing: The most fused points. Past it, the most informative are kept.
         learning_steps: Steps up the pooled bound in the methods that send exact sums.
+        learning_rows: The most rows of a state that those steps read. The last sums read all.
         test_rows: The size of the USA test set, and of the states' own test sets together.
         local_iterations: The L-BFGS budget of each state's model.
         local_search_rows: The most rows that this search sees. The posterior uses them all.
@@ -34,7 +36,8 @@ class Settings:
     lag: bool = True
     engine: Engine = "embedded"
     max_inducing: int = 300
-    learning_steps: int = 0
+    learning_steps: int = 30
+    learning_rows: int = 2000
     test_rows: int = 10_000
     local_iterations: int = 200
     local_search_rows: int = 10_000
@@ -51,7 +54,7 @@ def noaa_settings(
     max_inducing: int,
     learning_steps: int,
 ) -> Settings:
-    chosen = choose_methods(methods, METHODS, default=(*_BASELINES, *_SPAHM, "robust-bcm"))
+    chosen = choose_methods(methods, METHODS, default=(*_BASELINES, *_ONE_ROUND, "robust-bcm"))
     if not lag and "persistence" not in (methods or "").lower():
         chosen = [name for name in chosen if name != "persistence"]  # it sees what no other may
     return Settings(chosen, rows, lag, engine, max_inducing, learning_steps)
