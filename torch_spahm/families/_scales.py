@@ -48,7 +48,7 @@ def noise_scales(atoms: Tensor, owners: Tensor, columns: Columns) -> tuple[list[
     spikiness = (columns.kurtosis - 4).clamp(min=0)
     floor = (close * (0.1 + 4 * spikiness)).clamp(max=4)
     # ...and a few dozen atoms cannot show how long the tails are.
-    few_atoms = min(4 * close, 4 / len(atoms)) if shares.all() else 0.0
+    few_atoms = 4 * min(close, 50 * close / len(atoms), 1 / len(atoms)) if shares.all() else 0.0
     floor = floor.clamp(min=max(few_atoms, NEGLIGIBLE))
     floor = torch.where(columns.varies, floor, 1.0)
     guesses = [min(share, 1.0) for share in (2 * typical, 1.2 * close, 6 * typical)]
