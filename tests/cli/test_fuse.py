@@ -59,7 +59,6 @@ def test_other_families(cli, name, options):
     np.testing.assert_array_equal(written_atoms(), fuse(local, family=SOURCES[name].family).atoms)
 
 
-@pytest.mark.xfail(strict=True, reason="a header whose first cell is blank is taken for a title")
 def test_the_index_that_pandas_writes_is_no_column(cli):
     pd.DataFrame({"x": [1.5, 9.0], "y": [2.5, -4.0]}).to_csv("a.csv")
     assert cli("fuse", "a.csv").status == 0

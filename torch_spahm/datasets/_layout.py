@@ -55,7 +55,7 @@ def layout_by_numbers(lines: Sequence[str], header: bool | None) -> Layout:
         if len(_filled(rows[start])) >= usual:
             break
         start += 1
-    above = [at for at in range(start) if len(_filled(rows[at])) >= usual]
+    above = [at for at in range(start) if len(_filled(rows[at])) + (rows[at][:1] == [""]) >= usual]
     if header is not False:
         labels = rows[start][0] == "" and _is_range(rows[start][1:])  # as pandas writes them
         if labels or (header and not above):
