@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
-from flwr.app import Context
 from rich.progress import Progress
 
 from torch_spahm import gp
@@ -13,6 +12,9 @@ from torch_spahm.aggregation import Arrays
 from torch_spahm.experiments.noaa._settings import Engine
 from torch_spahm.experiments.noaa._task import Rows
 from torch_spahm.strategies import Shared, SPAHMStrategy, client_app, simulate
+
+if TYPE_CHECKING:
+    from flwr.app import Context
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ def federate(
     engine: Engine,
     progress: Progress,
 ) -> Federated:
-    def train(context: Context, shared: Shared) -> gp.GPClient:
+    def train(context: "Context", shared: Shared) -> gp.GPClient:
         state = int(context.node_config["partition-id"])
         return gp.GPClient(models[state], rows[state].x, rows[state].y)
 
