@@ -166,6 +166,32 @@ def test_float32_gets_the_jitter_that_crowded_points_need_and_saves_it():
     assert_close(moments(fresh(x)), moments(model(x)), 1e-6)
 
 
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
+def test_a_swapped_model_predicts_the_same_in_another_dtype(dtypes):
+    first, second = dtypes
+    model, fresh = m.svgp().to(first), m.svgp().to(second)
+    gp.set_inducing_points(model, grid(-1, 4, 12))
+    expected = moments(model(X.to(first)))
+    gp.load_state_dict(fresh, model.state_dict())
+    for holder in (fresh, model.to(second).train().eval()):
+        assert_close(moments(holder(X.to(second))), expected, 3e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*VariationalDistribution")
+@pytest.mark.parametrize("jitter", [None, 1e-3])
+@pytest.mark.parametrize("distribution", [m.CHOLESKY, m.MEAN_FIELD, m.DELTA])
+def test_a_checkpoint_from_before_a_swap_loads_again(distribution, jitter):
+    model, x = m.svgp(distribution=distribution).float(), X.float()
+    model.variational_strategy.jitter_val = jitter
+    model.similarity.outputscale = 900.0  # so that the swap must raise the jitter
+    checkpoint, before = copy.deepcopy(model.state_dict()), moments(model(x))
+    gp.set_inducing_points(model, grid(-1, 4, 100))
+    assert model.variational_strategy.jitter_val > 1e-3
+    gp.load_state_dict(model, checkpoint)
+    assert type(model.variational_strategy._variational_distribution) is distribution
+    assert torch.equal(moments(model(x)), before)
+
+
 def test_named_parameters_are_not_mistaken_for_a_state_dict():
     parameters, fresh = dict(m.svgp().named_parameters()), m.SVGP(grid(0, 3, 7))
     before = snapshot(fresh)

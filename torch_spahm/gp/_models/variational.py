@@ -66,16 +66,15 @@ class VariationalView(ModelView):
         if not self.whitened:
             units = self.units
             mean = mean * units.scale[..., None] + units.shift[..., None]
-            mean = solve_lower(basis.lower, (mean - basis.prior.mean(basis.points))[..., None])[
-                ..., 0
-            ]
+            centred = mean - basis.prior.mean(basis.points)
+            mean = solve_lower(basis.lower, centred[..., None])[..., 0]
             root = solve_lower(basis.lower, root * units.scale[..., None, None])
         return Posterior(basis, mean, root)
 
     def hold(self, posterior: Posterior, points: Tensor) -> None:
         strategy, units = self.holder, self.units
         self.place(units.inward(points))
-        self._raise_jitter_above_rounding(posterior)
+        _jitter.store_jitter(strategy, self._jitter_above_rounding(posterior))
         moved = posterior.moved(self.points, strategy.jitter_val * units.scale**2)
         mean, root = moved.mean, moved.root
         if not self.whitened:
@@ -98,21 +97,28 @@ class VariationalView(ModelView):
 
     def resize_for(self, state: Mapping[str, Tensor], prefix: str) -> None:
         self.place(state[f"{prefix}inducing_points"])
-        kind = type(self.holder._variational_distribution)
+        kind = self._given_kind()
         is_full = f"{prefix}_variational_distribution.chol_variational_covar" in state
         self._new_distribution(_Cholesky if is_full and kind in (_MeanField, _Delta) else kind)
         if prefix + _jitter.BUFFER in state:
             _jitter.store_jitter(self.holder, float(state[prefix + _jitter.BUFFER]))
+        else:
+            _jitter.release_jitter(self.holder)
+
+    def _given_kind(self) -> Any:
+        """Return the class of distribution that the model was built with, before any widening."""
+        return getattr(self.holder, "_given_kind", type(self.holder._variational_distribution))
 
     def _new_distribution(self, kind: Any) -> Any:
         old, points = self.holder._variational_distribution, self.holder.inducing_points
         new = kind(points.shape[-2], batch_shape=old.batch_shape, mean_init_std=old.mean_init_std)
         new.to(points).train(old.training)
         new.requires_grad_(any(parameter.requires_grad for parameter in old.parameters()))
+        self.holder._given_kind = self._given_kind()
         self.holder._variational_distribution = new
         return new
 
-    def _raise_jitter_above_rounding(self, posterior: Posterior) -> None:
+    def _jitter_above_rounding(self, posterior: Posterior) -> float:
         """Fused points lie close, so in float32 the error in K_zz can exceed GPyTorch's jitter."""
         exact = (
             posterior.basis.prior.covariance(self.points) / self.units.scale[..., None, None] ** 2
@@ -121,8 +127,8 @@ class VariationalView(ModelView):
             rounded = self.core.forward(self.holder.inducing_points).covariance_matrix
         error = float(torch.linalg.matrix_norm(rounded - exact).max())
         floor = float(torch.linalg.eigvalsh(exact).min())
-        if self.holder.jitter_val + floor < 4 * error:
-            _jitter.store_jitter(self.holder, 4 * error)
+        jitter = float(self.holder.jitter_val)
+        return 4 * error if jitter + floor < 4 * error else jitter
 
     def _verify(self, wanted: Posterior) -> None:
         """Ask the model itself, so that a quirk not foreseen here cannot pass in silence."""
