@@ -84,6 +84,18 @@ def test_learning_on_a_sample_still_ends_with_the_sums_of_all_rows():
     assert_close(gp.FusedGP.from_arrays(result).predict(X).mean, expected, 1e-6)
 
 
+def test_a_client_reads_the_same_sample_for_its_sums_and_its_gradient():
+    x, y = PARTS[0]
+    aggregator = gp.GPAggregator("exact", learning_steps=1, learning_rows=1)
+    state, (reply, *_) = state_before("gradient", aggregator)
+    asked = {stage: aggregator.request(stage, state) for stage in ("sums", "gradient")}
+    whole = {k: v for k, v in asked["gradient"].items() if k != "max_rows"}
+    misfit, model = client(0).reply("sums", asked["sums"])["misfit"], m.sgpr()
+    alone = (gp.GPClient(model, x[[i]], y[[i]]) for i in range(len(x)))
+    same = next(c for c in alone if c.reply("sums", asked["sums"])["misfit"] == misfit)
+    assert_close(reply["gradient"], same.reply("gradient", whole)["gradient"], 1e-10)
+
+
 @pytest.mark.parametrize(("mode", "steps"), [("paper", 0), ("posterior", 0), ("personal", 1)])
 def test_flower_gives_what_plain_python_gives(mode, steps):
     aggregator = gp.GPAggregator(mode, learning_steps=steps)
@@ -144,3 +156,10 @@ def test_scaling_equals_the_pooled_moments_even_far_from_zero():
     assert_close(result["mean"], pooled.mean(0), 1e-6)
     assert_close(result["scale"][:2], pooled.std(0, correction=0)[:2], 1e-6)
     assert result["scale"][2] == 1
+
+
+def test_a_model_in_place_of_a_client_or_a_fused_gp_is_named():
+    with pytest.raises(InputError, match=r"Client 1: .*GPClient\(model\)"):
+        gp.run_rounds(gp.GPAggregator(), [client(0), m.sgpr()])
+    with pytest.raises(InputError, match=r"expected a FusedGP.*SGPR"):
+        gp.PersonalGP.fit(m.sgpr(), *PARTS[0])

@@ -23,7 +23,15 @@ def run_rounds(
     Raises:
         InputError: Naming the first client that cannot take part. None is left out in silence.
     """
-    return _rounds.run_rounds(aggregator, clients).state
+    clients = list(clients)
+    for index, client in enumerate(clients):
+        if not hasattr(client, "reply"):
+            raise InputError(
+                f"Client {index}: expected a GPClient or a ScalingClient, got "
+                f"{type(client).__name__}. Wrap each model as GPClient(model)."
+            )
+    with torch.inference_mode(False):  # the search for hyperparameters needs gradients
+        return _rounds.run_rounds(aggregator, clients).state
 
 
 def fuse_models(

@@ -42,6 +42,10 @@ class PersonalGP(Predictor):
 
         `num_inducing` and `seed` are those of `fit_sparse_gp`. Nothing is sent anywhere.
         """
+        if not isinstance(shared, FusedGP):
+            raise InputError(
+                f"shared: expected a FusedGP, as fuse_models returns, got {type(shared).__name__}."
+            )
         if shared.noise is None:
             raise InputError("A personal correction needs a fused GP with a Gaussian likelihood.")
         x, y = as_rows(x, y, shared._prior.width, shared._prior.tasks)

@@ -90,9 +90,8 @@ class Posterior:
     def unwhitened(self) -> tuple[Tensor, Tensor]:
         """Return the mean and the Cholesky factor of q(f(Z))."""
         basis = self.basis
-        return basis.prior.mean(basis.points) + times(
-            basis.lower, self.mean
-        ), basis.lower @ self.root
+        mean = basis.prior.mean(basis.points) + times(basis.lower, self.mean)
+        return mean, basis.lower @ self.root
 
 
 def _coincide(new: Tensor, old: Tensor) -> Tensor:

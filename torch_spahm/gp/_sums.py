@@ -39,9 +39,8 @@ class Sums(NamedTuple):
         floor = 1e-6 * noise
         for _ in range(_NOISE_STEPS):
             posterior = self.posterior(basis, noise)
-            noise = (self._squared_error(posterior.mean, posterior.root) / self.num_rows).maximum(
-                floor
-            )
+            error = self._squared_error(posterior.mean, posterior.root)
+            noise = (error / self.num_rows).maximum(floor)
         return noise
 
     def _squared_error(self, mean: Tensor, root: Tensor) -> Tensor:
