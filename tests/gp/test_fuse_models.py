@@ -104,6 +104,19 @@ def test_sgpr_holds_the_fused_posterior_until_training_changes_it(fused):
         assert (model.eval()(x).mean - m.curve(x)).abs().max() < 0.25
 
 
+def test_sgpr_notices_that_only_its_mean_has_been_trained(fused):
+    model = m.sgpr()
+    fused.apply_to(model)
+    twin = copy.deepcopy(model)
+    twin.trend.constant = 5.0
+    with pytest.warns(UserWarning, match="own rows again"):
+        got = twin(X)
+    parts = twin.sparse.base_kernel, twin.trend, twin.likelihood
+    expected = m.SGPR(*m.rows(0, 3), fused.inducing_points, *parts).eval()(X)
+    assert_close(moments(got), moments(expected), 1e-8)
+    assert_close(moments(model(X)), moments(fused.predict(X)), 1e-4)
+
+
 @pytest.mark.parametrize(
     ("kernel", "mean"),
     [
@@ -253,3 +266,10 @@ def test_sending_raw_rows_as_inducing_points_warns():
     model = m.SGPR(x, y, torch.cat([x[:3].float().double(), grid(-1, 4, 2)]))
     with pytest.warns(gp.PrivacyWarning, match="3 of this model's 5"):
         gp.fuse_models([model])
+
+
+def test_fusing_works_in_inference_mode(fused):
+    models = halves(m.sgpr)
+    with torch.inference_mode():
+        got = gp.fuse_models(models)
+    assert_close(moments(got.predict(X)), moments(fused.predict(X)), 1e-10)

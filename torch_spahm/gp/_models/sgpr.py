@@ -13,6 +13,7 @@ from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.operators import KernelLinearOperator
 from torch import Tensor
 
+from torch_spahm.gp._hyperparameters import Slot, slots_of
 from torch_spahm.gp._models.view import ModelView, UnsupportedModelError
 from torch_spahm.gp._posterior import Basis, LazyCovariance, Posterior
 from torch_spahm.gp._prior import MeanAndKernel, Prior
@@ -70,7 +71,8 @@ class SGPRView(ModelView):
     def hold(self, posterior: Posterior, points: Tensor) -> None:
         self.place(points)
         moved = posterior.moved(self.points)
-        values = (moved.mean, moved.root, moved.basis.jitter, _fingerprint(self.holder))
+        fingerprint = _fingerprint(self.holder, slots_of(self.core))
+        values = (moved.mean, moved.root, moved.basis.jitter, fingerprint)
         self._install(dict(zip(_BUFFERS, values, strict=True)))
 
     def resize_for(self, state: Mapping[str, Tensor], prefix: str) -> None:
@@ -93,13 +95,14 @@ class SGPRView(ModelView):
 
     def _install(self, buffers: Mapping[str, Tensor]) -> None:
         self.holder.__class__ = FusedKernel
+        self.holder.prior_slots = slots_of(self.core)
         for name, value in buffers.items():
             self.holder.register_buffer(name, value.to(self.device, copy=True))
 
     def _release(self) -> None:
         if isinstance(self.holder, FusedKernel):
             self.holder.__class__ = InducingPointKernel
-            for name in _BUFFERS:
+            for name in (*_BUFFERS, "prior_slots"):
                 delattr(self.holder, name)
 
     def _kernel_sees_inputs(self, x: Tensor) -> bool:
@@ -116,12 +119,14 @@ class SGPRView(ModelView):
 class FusedKernel(InducingPointKernel):
     """An `InducingPointKernel` that predicts with a given q(v) instead of the model's own rows.
 
-    q is whitened, so it holds only while the points and the kernel stay as they were. Once
-    training changes them, this is an ordinary `InducingPointKernel` again.
+    q is whitened, so it holds only while the points, the mean and the kernel stay as they were.
+    Once training changes them, this is an ordinary `InducingPointKernel` again.
     """
 
+    prior_slots: list[Slot]
+
     def is_current(self) -> bool:
-        now, then = _fingerprint(self), self.fused_for.double()
+        now, then = _fingerprint(self, self.prior_slots), self.fused_for.double()
         return now.shape == then.shape and torch.allclose(now, then, rtol=3e-7, atol=0)
 
     def posterior(self, prior: Prior) -> Posterior:
@@ -177,6 +182,6 @@ class _FusedPrediction:
         """Like GPyTorch's own strategies, this cache is rebuilt rather than copied."""
 
 
-def _fingerprint(kernel: Any) -> Tensor:
-    tensors = (kernel.inducing_points, *kernel.base_kernel.parameters())
+def _fingerprint(kernel: Any, slots: list[Slot]) -> Tensor:
+    tensors = (kernel.inducing_points, *(slot.tensor for slot in slots))
     return torch.cat([tensor.detach().double().reshape(-1) for tensor in tensors])
