@@ -13,7 +13,7 @@ from torch_spahm.families import Family
 from torch_spahm.fusion import fuse
 from torch_spahm.gp import _exact, _messages
 from torch_spahm.gp._factors import choose_prior, condition, median
-from torch_spahm.gp._fused import FusedGP, write_fused, write_prior
+from torch_spahm.gp._fused import FusedGP, check_prior, write_fused, write_prior
 from torch_spahm.gp._messages import GRADIENT, MODES, SUMS, Layout, on_device
 from torch_spahm.gp._models import open_model
 from torch_spahm.gp._points import member_means, most_informative
@@ -155,6 +155,7 @@ class GPAggregator(Aggregator):
             ) from error
         if mean.shape[:-1] != layout.tasks or not (mean.sum() + covariance.sum()).isfinite():
             raise InputError("hyperparameters: expected a finite mean and covariance for each task")
+        check_prior(prior, probe, reply)
 
     def _match(self, replies: Sequence[Arrays]) -> Aggregate:
         hyperparameters = torch.stack([reply["hyperparameters"] for reply in replies])
@@ -164,10 +165,11 @@ class GPAggregator(Aggregator):
         noise = torch.stack(noises).mean(0) if noises else None
         atoms, counts, assignments = self._fused_atoms([reply["atoms"] for reply in replies], prior)
         state = {**self.request(MATCH, {}), "counts": counts}
-        if self.mode == "paper":
-            return Aggregate(state | write_prior(prior, noise) | {"atoms": atoms}, assignments)
-
         points = layout.points(atoms)
+        if self.mode == "paper":
+            state |= write_prior(prior, points, noise) | {"atoms": atoms}
+            return Aggregate(state, assignments)
+
         # Ordered by content: the search would magnify rounding that depended on the clients' order.
         order = sorted(range(len(replies)), key=lambda j: replies[j]["atoms"].tolist())
         factors = [_messages.read_factor(replies[j], layout) for j in order]

@@ -80,7 +80,7 @@ class GPClient:
         view, mode = self._view, _mode_of(result)
         result, prior = on_device(result, view.device), view.prior()
         if mode == "paper":
-            result |= write_prior(prior, view.noise)
+            result |= write_prior(prior, result["atoms"][:, : view.width], view.noise)
         fused = read_fused(result, prior)
         if mode != "personal":
             return fused
@@ -98,7 +98,7 @@ class GPClient:
         listed = points.reshape(-1, view.width)
         self._warn_of_raw_rows(listed)
         atoms = Layout(view.width, view.tasks).join(listed, posterior.mean_at(listed))
-        upload = {"atoms": atoms, **write_prior(prior, noise)}
+        upload = {"atoms": atoms, **write_prior(prior, listed, noise)}
         if mode == "paper":
             return upload
         if posterior.root.any():

@@ -101,6 +101,9 @@ class FusedGP(Predictor):
         there = self.to(view.device)
         with view.changing():
             view.adopt(there._prior, there.noise)
+            if "custom" in there._prior.blueprint:
+                points = there.inducing_points
+                view.prior().require_signature(points, there._prior.signature(points))
             view.hold(there._posterior, there.inducing_points)
 
     def to(self, device: torch.device | str) -> "FusedGP":
@@ -155,16 +158,26 @@ class FusedGP(Predictor):
 def write_fused(fused: FusedGP) -> dict[str, Tensor]:
     posterior, prior = fused._posterior, fused._prior
     points = posterior.basis.points
-    return write_prior(prior, fused.noise) | {
+    return write_prior(prior, points, fused.noise) | {
         "atoms": Layout(prior.width, prior.tasks).join(points, posterior.mean_at(points)),
         "mean": posterior.mean,
         "root": pack_lower(posterior.root),
     }
 
 
-def write_prior(prior: Prior, noise: Tensor | None) -> dict[str, Tensor]:
+def write_prior(prior: Prior, points: Tensor, noise: Tensor | None) -> dict[str, Tensor]:
     arrays = {"blueprint": prior.encode(), "hyperparameters": prior.hyperparameters}
+    if "custom" in prior.blueprint:
+        arrays["signature"] = prior.signature(points)
     return arrays if noise is None else arrays | {"noise": noise}
+
+
+def check_prior(prior: Prior, points: Tensor, arrays: Arrays) -> None:
+    """Raise if a custom `prior` is not the one that `write_prior` described in `arrays`."""
+    if "custom" in prior.blueprint:
+        if "signature" not in arrays:
+            raise InputError(f"expected an array 'signature', got only {sorted(arrays)}")
+        prior.require_signature(points, arrays["signature"])
 
 
 def read_fused(arrays: Arrays, like: Prior | None) -> FusedGP:
@@ -176,13 +189,11 @@ def read_fused(arrays: Arrays, like: Prior | None) -> FusedGP:
         )
     arrays = on_device(arrays, arrays["atoms"].device)
     prior = Prior.from_blueprint(arrays["blueprint"], arrays["hyperparameters"], like)
-    layout, size, noise = (
-        Layout(prior.width, prior.tasks),
-        len(arrays["atoms"]),
-        arrays.get("noise"),
-    )
+    layout = Layout(prior.width, prior.tasks)
+    size, noise = len(arrays["atoms"]), arrays.get("noise")
     require_shapes(arrays, {"atoms": (size, layout.atom_width)})
     basis = Basis(prior, layout.points(arrays["atoms"]))
+    check_prior(prior, basis.points, arrays)
     if "mean" in arrays:
         require_shapes(
             arrays, {"mean": (*prior.tasks, size), "root": (*prior.tasks, packed_size(size))}

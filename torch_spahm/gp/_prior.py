@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_spahm.errors import InputError
 from torch_spahm.gp._blueprint import build
 from torch_spahm.gp._hyperparameters import free, slots_of, split
+from torch_spahm.gp._linalg import diagonal
 
 
 class MeanAndKernel(torch.nn.Module):
@@ -74,6 +75,10 @@ class Prior(torch.nn.Module):
         if like is not None and like.blueprint == decode(encoded):
             return like.at(hyperparameters)
         blueprint = decode(encoded)
+        if "custom" in blueprint and like is not None:
+            raise InputError(
+                f"Expected the prior {summarize(like.blueprint)}; got {summarize(blueprint)}."
+            )
         if "custom" in blueprint:
             raise InputError(
                 f"A custom prior ({summarize(blueprint)}) is code, which is never sent or stored. "
@@ -139,6 +144,29 @@ class Prior(torch.nn.Module):
             count = a.shape[-2]
             lazy = self._forward(both).lazy_covariance_matrix[..., :count, count:]
         return self.units.scale[..., None, None] ** 2 * lazy.to_dense()
+
+    def signature(self, points: Tensor) -> Tensor:
+        """Return the mean and covariance near the first few `points`, as (*tasks, 1 + P, P).
+
+        A custom prior's blueprint lists only its parameters. This tells apart two whose code or
+        constants differ, such as a Matérn's nu.
+        """
+        near = points.reshape(-1, self.width)[:4]
+        probe = torch.cat([near, near.lerp(near.roll(1, 0), 0.25)])
+        return torch.cat([self.mean(probe)[..., None, :], self.covariance(probe)], dim=-2)
+
+    def require_signature(self, points: Tensor, signature: Tensor) -> None:
+        """Raise unless this is the prior that gave `signature`, up to float32's rounding."""
+        own = self.signature(points)
+        variance = diagonal(own[..., 1:, :]).amax(-1)[..., None, None]
+        slack = 1e-3 * variance.expand_as(own).clone()
+        slack[..., :1, :] = 1e-3 * variance.sqrt() + 1e-5 * own[..., :1, :].abs()
+        if own.shape != signature.shape or not ((own - signature).abs() <= slack).all():
+            raise InputError(
+                "Expected custom models that differ only in their parameters and buffers, got "
+                "another mean or covariance from the same ones. Use the same code and options in "
+                "every model, and keep any constant that differs with register_buffer."
+            )
 
     def _forward(self, x: Tensor) -> MultivariateNormal:
         batch = torch.broadcast_shapes(x.shape[:-2], self.tasks)

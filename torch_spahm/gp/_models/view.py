@@ -205,7 +205,14 @@ class ModelView(ABC):
         dropped = ("train_inputs", "train_targets", "prediction_strategy", "variational_strategy")
         values = [getattr(self.core, name, None) for name in (*dropped, "likelihood")]
         values.append(getattr(self.core, "_train_targets", None))
-        memo: dict[int, Any] = {id(value): None for value in values if value is not None}
+        # Tensors kept as plain attributes escape `double()`, and may be part of a graph.
+        memo: dict[int, Any] = {
+            id(value): value.detach().to(torch.float64, copy=True)
+            for module in self.core.modules()
+            for value in vars(module).values()
+            if isinstance(value, Tensor) and value.is_floating_point()
+        }
+        memo |= {id(value): None for value in values if value is not None}
         if isinstance(self.holder, gpytorch.kernels.InducingPointKernel):
             memo[id(self.holder)] = copy.deepcopy(self.holder.base_kernel, memo)
         return copy.deepcopy(self.core, memo)
