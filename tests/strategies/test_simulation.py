@@ -71,9 +71,12 @@ def test_the_ray_engine_switches_off_outside_calls_and_restores_the_environment(
 
     def stop_at_init(**options):
         seen.update(os.environ, has_file=(Path.home() / "ray_bootstrap_config.yaml").exists())
+        seen["cluster"] = constants.ENABLE_RAY_CLUSTER
         raise InterruptedError
 
     importlib.import_module("flwr.simulation")
+    constants = importlib.import_module("ray._private.ray_constants")
+    monkeypatch.setattr(constants, "ENABLE_RAY_CLUSTER", True)
     monkeypatch.setattr("ray.init", stop_at_init)
     monkeypatch.setattr(_ray, "telemetry", stand_in := SimpleNamespace())
     monkeypatch.delenv("RAY_USAGE_STATS_ENABLED")
@@ -81,6 +84,7 @@ def test_the_ray_engine_switches_off_outside_calls_and_restores_the_environment(
     with pytest.raises(InterruptedError):
         simulate(*apps(), 2, engine="ray")
     assert seen["has_file"]
+    assert (seen["cluster"], constants.ENABLE_RAY_CLUSTER) == (False, True)
     assert seen["HOME"] != before["HOME"]
     assert seen["RAY_USAGE_STATS_ENABLED"] == stand_in.FLWR_TELEMETRY_ENABLED == "0"
     assert hasattr(telemetry, "FLWR_TELEMETRY_ENABLED")

@@ -4,7 +4,7 @@ import random
 import traceback
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from flwr.app import Context, Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
@@ -75,18 +75,22 @@ def run_embedded(
         serve(EmbeddedEngine(app, node_ids, run_config))
 
 
-@contextmanager
-def server_identity() -> Iterator[None]:
+def server_identity() -> AbstractContextManager[None]:
     """Stand in for Flower's runtime, without which no `Message` can be made."""
-    identity = {"_task_id": 1, "_run_id": _RUN_ID, "_node_id": SUPERLINK_NODE_ID}
-    before = {name: getattr(TaskIdentity, name) for name in identity}
-    for name, value in identity.items():
-        setattr(TaskIdentity, name, value)
+    return overriding(TaskIdentity, _task_id=1, _run_id=_RUN_ID, _node_id=SUPERLINK_NODE_ID)
+
+
+@contextmanager
+def overriding(owner: object, **values: object) -> Iterator[None]:
+    """Set existing attributes for the length of the block."""
+    before = {name: getattr(owner, name) for name in values}
+    for name, value in values.items():
+        setattr(owner, name, value)
     try:
         yield
     finally:
         for name, value in before.items():
-            setattr(TaskIdentity, name, value)
+            setattr(owner, name, value)
 
 
 def _transmit(message: Message) -> Message:

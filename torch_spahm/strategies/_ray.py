@@ -6,18 +6,18 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from flwr.app import Context, Message, UserConfig
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.supercore import telemetry
 
-from torch_spahm.strategies._embedded import server_identity
+from torch_spahm.strategies._embedded import overriding, server_identity
 from torch_spahm.strategies._grids import Engine
 from torch_spahm.strategies._inbox import logger
 from torch_spahm.strategies._roster import Roster
@@ -91,16 +91,26 @@ def _start_local_ray() -> None:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback only
         "FLWR_TELEMETRY_ENABLED": "0",
     }
-    with (
-        mock.patch.dict(os.environ, switches),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-    ):
+    # Ray has already read its cluster switch, on import.
+    with _environment(switches), overriding(ray_constants, ENABLE_RAY_CLUSTER=False):
         ray.init(
             address="local",
             include_dashboard=False,
             logging_level=logging.WARNING,
             runtime_env={"env_vars": workers},
         )
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        os.environ.update(before)
+        for name in values.keys() - before.keys():
+            os.environ.pop(name, None)
 
 
 @functools.cache
