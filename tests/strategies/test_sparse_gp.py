@@ -8,6 +8,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import gpytorch
 import pytest
 import torch
 
@@ -82,15 +83,16 @@ def test_an_impossible_covariance_is_left_out(name, reason, sites, caplog):
 
 def test_a_later_majority_of_another_architecture_cannot_oust_the_first(sites, caplog):
     def train(context, shared):
-        reply = dict(gp.GPClient(*sites[context.node_id - 10]).reply("match", shared))
+        model, x, y = sites[context.node_id - 10]
         if shared.config["server-round"] == 2 and context.node_id > 10:
-            del reply["noise"]
-        return reply
+            model = copy.deepcopy(model)
+            model.mean_module = gpytorch.means.ZeroMean()
+        return gp.GPClient(model, x, y)
 
     strategy = SPAHMStrategy(aggregator=gp.GPAggregator(), min_replies=1)
     result = run(strategy, Network(client_app(train), [10, 11, 12, 13]), 2)
     assert result.train_metrics_clientapp[2]["num-rejected"] == 3
-    assert "without Gaussian noise" in caplog.text
+    assert "got ZeroMean" in caplog.text
 
 
 def test_a_run_too_short_for_its_aggregator_says_so(sites, caplog):
