@@ -81,6 +81,14 @@ def test_nameless_uploads_of_the_earlier_run_are_dropped_aloud(tmp_path, caplog)
     assert "Dropped 5 uploads" in caplog.text
 
 
+def test_a_checkpoint_that_leaves_no_round_to_play_says_so(tmp_path, caplog):
+    for num_rounds in (1, 2):
+        run(SPAHMStrategy(checkpoint_dir=tmp_path), Network(plain_app(), OLD_NODES), num_rounds)
+    assert "already holds" not in caplog.text
+    run(SPAHMStrategy(checkpoint_dir=tmp_path), Network(plain_app(), OLD_NODES), 2)
+    assert "already holds round 2" in caplog.text
+
+
 def test_a_kill_while_writing_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     def write_half(path, data):
         with path.open("wb") as file:

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 
 from tests.strategies.federations import (
@@ -79,3 +80,23 @@ def test_plain_atoms_cannot_answer_another_stage(caplog):
     result = simulate(SPAHMStrategy(aggregator=CentringAggregator()), client_app(own_atoms), 2)
     assert not result.arrays
     assert "reply for stage 'centre'" in caplog.text
+
+
+def test_atoms_may_be_a_list_of_parameters():
+    app = client_app(lambda *given: list(torch.tensor(own_atoms(*given), requires_grad=True)))
+    assert simulate(SPAHMStrategy(), app, 3).train_metrics_clientapp[1]["num-accepted"] == 3
+
+
+@pytest.mark.parametrize(
+    ("trained", "evaluated", "cause"),
+    [
+        (None, {}, "this client's atoms, got None"),
+        ((np.ones((3, 2)), 10), {}, "'atoms' to be a tensor"),
+        (torch.nn.Identity(), {}, "'atoms' to be a tensor"),
+        ((np.ones((3, 2)), {"site": "Oslo"}), {}, "the metric 'site', got str"),
+        (np.ones((3, 2)), 0.5, "a dict of metrics"),
+    ],
+)
+def test_a_wrong_return_value_is_named(trained, evaluated, cause, caplog):
+    simulate(SPAHMStrategy(), client_app(lambda *_: trained, lambda *_: evaluated), 2)
+    assert cause in caplog.text

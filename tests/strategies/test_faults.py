@@ -26,6 +26,7 @@ from tests.strategies.federations import (
     run,
 )
 from torch_spahm.aggregation import Aggregator
+from torch_spahm.families import DirichletMultinomial, GammaPoisson
 from torch_spahm.strategies import Limits, SPAHMStrategy, client_app
 
 SOUND, BAD = [11, 12, 13, 14], 2**64 - 5
@@ -65,6 +66,7 @@ BAD_CONTENT = {
     "infinity": (content([[np.inf, 0.0]]), "finite"),
     "NaN beside the atoms": (with_extras(weights=[np.nan]), "finite"),
     "overflowing": (content([[1e300, 0.0]]), "max_value"),
+    "diverged": (content(GOOD * 1e12), "max_ratio"),
     "too wide": (content(np.ones((3, 5))), "width 2"),
     "no columns": (content(np.ones((3, 0))), "shape (L, D)"),
     "a vector": (content(np.ones(2)), "shape (L, D)"),
@@ -206,6 +208,51 @@ def test_a_bad_reply_in_another_stage(reply, first):
     result = run(strategy, Network(app, [BAD, *SOUND] if first else [*SOUND, BAD]), 2)
     assert_same_arrays(result, run(strategy, Network(app, SOUND), 2))
     assert result.train_metrics_clientapp[1]["num-rejected"] == 1
+
+
+COUNTS = np.array([[40.0, 2, 8], [3, 30, 17]])
+SHARES = COUNTS / 50
+
+
+@pytest.mark.parametrize(
+    ("family", "sound", "bad", "reason"),
+    [
+        (GammaPoisson(shape=1, rate=0.1), COUNTS, -COUNTS, "whole numbers"),
+        (DirichletMultinomial(concentration=1), COUNTS, SHARES, "as other atoms"),
+        (DirichletMultinomial(concentration=1), SHARES, COUNTS, "as other atoms"),
+    ],
+    ids=["negative counts", "shares among counts", "counts among shares"],
+)
+def test_atoms_outside_the_familys_support(family, sound, bad, reason, caplog):
+    app = plain_app(lambda index, _: content(np.roll(sound, index, 1) if index < 4 else bad))
+    result = run(SPAHMStrategy(family=family), Network(app, [*SOUND, BAD]), 2)
+    assert_same_arrays(result, run(SPAHMStrategy(family=family), Network(app, SOUND), 2))
+    assert [m["num-rejected"] for m in result.train_metrics_clientapp.values()] == [1, 1]
+    assert sum(f"node {BAD}: row 0" in line and reason in line for line in caplog.messages) == 2
+
+
+def test_remembered_uploads_show_that_most_of_a_round_has_diverged():
+    def train(client, server_round):
+        return content(local_atoms(client) * (1e12 if client and server_round > 1 else 1))
+
+    result = run(SPAHMStrategy(min_replies=1), Network(plain_app(train), SOUND), 2)
+    assert_same_arrays(result, run(SPAHMStrategy(), Network(plain_app(), SOUND)))
+    assert result.train_metrics_clientapp[2]["num-rejected"] == 3
+
+
+@pytest.mark.parametrize(
+    ("scales", "limits"),
+    [
+        ([1, 1e3, 1e6, 1e9], Limits()),
+        ([1e-12, 1, 1, 1], Limits()),
+        ([0, 0, 0, 1], Limits()),
+        ([1, 1, 1, 1e12], Limits(max_ratio=float("inf"))),
+    ],
+)
+def test_atoms_of_unequal_size_are_no_fault_in_themselves(scales, limits):
+    app = plain_app(lambda client, _: content(local_atoms(client) * scales[client]))
+    result = run(SPAHMStrategy(limits=limits), Network(app, SOUND))
+    assert result.train_metrics_clientapp[1]["num-accepted"] == 4
 
 
 def test_a_fault_of_the_servers_own_is_logged_with_its_traceback(caplog):

@@ -182,6 +182,9 @@ def test_sampling_leaves_global_random_state_alone():
         ({"aggregator": Aggregator}, TypeError, "Aggregator instance"),
         ({"family": "gaussian"}, TypeError, "family"),
         ({"seed": -1}, InputError, "seed"),
+        ({"device": "gpu"}, InputError, "device"),
+        ({"limits": {"max_atoms": 5}}, TypeError, "Limits instance"),
+        ({"fraction_train": Aggregator()}, TypeError, "by keyword"),
     ],
 )
 def test_bad_options_are_refused_before_any_client_trains(options, error, cause):

@@ -114,15 +114,28 @@ def _as_reply(local: Any, stage: str, shared: Shared) -> Mapping[str, Any]:
         return local.reply(stage, shared)
     if isinstance(local, Mapping):
         return local
-    if local is None or stage != MATCH:
+    if stage != MATCH:
         raise InputError(
             f"Expected train to return a reply for stage {stage!r}, got {type(local).__name__}. "
             "Return the client object that goes with the server's aggregator."
         )
+    if local is None:
+        raise InputError("Expected train to return this client's atoms, got None.")
     return {"atoms": local}
 
 
 def _as_record(metrics: Mapping[str, Any]) -> MetricRecord:
     """Convert the tensors, NumPy numbers and bools that `MetricRecord` refuses."""
+    if not isinstance(metrics, Mapping):
+        raise InputError(f"Expected a dict of metrics such as {{'loss': 0.1}}, got {metrics!r}.")
     plain = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in metrics.items()}
-    return MetricRecord({k: int(v) if isinstance(v, bool) else v for k, v in plain.items()})
+    record = MetricRecord()
+    for name, value in plain.items():
+        try:
+            record[name] = int(value) if isinstance(value, bool) else value
+        except TypeError as error:
+            raise InputError(
+                f"Expected a number or a list of numbers as the metric {name!r}, "
+                f"got {type(value).__name__}."
+            ) from error
+    return record

@@ -14,8 +14,8 @@ from torch_spahm.strategies._identities import find_predecessors
 from torch_spahm.strategies._inbox import Inbox, logger
 from torch_spahm.strategies._ledger import Ledger, Owner
 from torch_spahm.strategies._roster import Roster
-from torch_spahm.strategies._uploads import Upload, describe, screen
-from torch_spahm.strategies._wire import CLIENT_ID
+from torch_spahm.strategies._uploads import Upload, find_culprits, screen, screen_sizes
+from torch_spahm.strategies._wire import CLIENT_ID, Limits
 
 
 class Federation:
@@ -66,11 +66,15 @@ class Federation:
         uploads = self.ledger.uploads
         return uploads.get(self.roster.owner(node), uploads.get(node))
 
-    def play(self, server_round: int, inbox: Inbox[Upload]) -> tuple[bool, dict[str, float]]:
+    def play(
+        self, server_round: int, inbox: Inbox[Upload], limits: Limits
+    ) -> tuple[bool, dict[str, float]]:
         """Aggregate the sound uploads. Return whether the result moved on, and the metrics."""
         stage, updated = self.stage, None
         if stage is not None:
             screen(inbox, self.aggregator, stage, self.ledger.state, self._precedent())
+            if stage == MATCH:
+                screen_sizes(inbox, self.ledger.uploads.values(), limits.max_ratio)
             for node, reason in self.roster.disputes(_claims(inbox.sound)).items():
                 inbox.reject(node, reason)
             updated = self._aggregate_despite_faults(stage, inbox)
@@ -96,19 +100,18 @@ class Federation:
         }
 
     def _aggregate_despite_faults(self, stage: str, inbox: Inbox[Upload]) -> Ledger | None:
-        """If aggregation fails though every check passed, drop the uploads that fail alone."""
+        """If aggregation fails though every check passed, try again without the culprits."""
         while len(inbox.sound) >= self.min_replies:
             try:
                 return self._aggregate(stage, inbox.sound)
             except Exception as error:
                 failure = error
-            before = len(inbox.sound)
-            for node, upload in list(inbox.sound.items()):
-                try:
-                    self.aggregator.aggregate(stage, self.ledger.state, [upload.arrays])
-                except Exception as error:
-                    inbox.reject(node, describe(error))
-            if len(inbox.sound) in (0, before):  # no client stands out, so the fault may be ours
+            culprits = find_culprits(
+                inbox.sound, self.aggregator, stage, self.ledger.state, self._precedent()
+            )
+            for node, reason in culprits.items():
+                inbox.reject(node, reason)
+            if not (culprits and inbox.sound):  # no client stands out, so the fault may be ours
                 logger.error("aggregate_train: stage %r failed", stage, exc_info=failure)
                 break
         return None

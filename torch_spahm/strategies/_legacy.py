@@ -73,7 +73,7 @@ class LegacySPAHMStrategy(Strategy):
         }
         self._min_available = min_available_clients
         self._wait_timeout = wait_timeout
-        self._limits = limits or wire.Limits()
+        self._limits = options.choose_limits(limits)
         self._federation = Federation(
             options.choose_aggregator(aggregator, family, prior, seed, device),
             options.choose_min_replies(min_replies, min_fit_clients),
@@ -118,7 +118,7 @@ class LegacySPAHMStrategy(Strategy):
                 inbox.sound[_node(proxy)] = upload
             except InputError as error:
                 inbox.reject(_node(proxy), error)
-        aggregated, counts = self._federation.play(server_round, inbox)
+        aggregated, counts = self._federation.play(server_round, inbox, self._limits)
         reports = {_node(p): _report(reply) for p, reply in results if _node(p) in inbox.sound}
         faults = check_reports(reports, _WEIGHT)
         metrics = average([reports[node] for node in reports.keys() - faults.keys()], _WEIGHT)

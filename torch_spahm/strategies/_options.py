@@ -1,12 +1,14 @@
 """Checks of the options that both strategies take."""
 
+from numbers import Real
+
 import torch
 
-from torch_spahm.aggregation import Aggregator
+from torch_spahm.aggregation import MATCH, Aggregator
 from torch_spahm.errors import InputError
 from torch_spahm.families import Family
-from torch_spahm.fusion import fuse
 from torch_spahm.prior import BetaBernoulli
+from torch_spahm.strategies._wire import Limits
 
 
 def choose_aggregator(
@@ -17,8 +19,9 @@ def choose_aggregator(
     device: torch.device | str | None,
 ) -> Aggregator:
     if aggregator is None:
-        fuse([torch.zeros(0, 1)], family=family, prior=prior, seed=seed or 0)  # checks the options
-        return Aggregator(family=family, prior=prior, seed=seed or 0, device=device)
+        plain = Aggregator(family=family, prior=prior, seed=seed or 0, device=device)
+        plain.aggregate(MATCH, {}, [{"atoms": torch.zeros(0, 1)}])  # checks the options
+        return plain
     if not isinstance(aggregator, Aggregator):
         raise TypeError(f"Expected an Aggregator instance as aggregator, got {aggregator!r}.")
     if any(option is not None for option in (family, prior, seed, device)):
@@ -37,8 +40,19 @@ def choose_min_replies(min_replies: int | None, min_sampled: int) -> int:
     return min_replies
 
 
+def choose_limits(limits: Limits | None) -> Limits:
+    if not isinstance(limits, Limits | None):
+        raise TypeError(f"Expected a Limits instance as limits, got {limits!r}.")
+    return limits or Limits()
+
+
 def check_fractions(**fractions: float) -> None:
     for name, value in fractions.items():
+        if not isinstance(value, Real):
+            raise TypeError(
+                f"Expected a number as {name}, got {value!r}. "
+                "Give an aggregator or a family by keyword."
+            )
         if not 0 <= value <= 1:
             raise InputError(f"Expected {name} between 0 and 1, got {value!r}.")
 

@@ -40,7 +40,8 @@ class Roster:
             problem = f"Expected {needed} nodes, got {len(self.connected)} within {timeout:g} s."
             if not self._has_gathered:
                 raise TimeoutError(
-                    f"{problem} Start more nodes, lower min_available_nodes, or raise wait_timeout."
+                    f"{problem} Start more nodes, raise wait_timeout, or lower min_available_nodes "
+                    "and min_train_nodes."
                 )
             logger.warning("%s Going on without the rest.", problem)
         self._has_gathered = True

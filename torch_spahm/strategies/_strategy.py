@@ -87,7 +87,7 @@ class SPAHMStrategy(Strategy):
         self.aggregator = options.choose_aggregator(aggregator, family, prior, seed, device)
         self.min_replies = options.choose_min_replies(min_replies, min_train_nodes)
         self.wait_timeout = wait_timeout
-        self.limits = limits or Limits()
+        self.limits = options.choose_limits(limits)
         self.checkpoint_dir = checkpoint_dir
         self.roll_call = roll_call or checkpoint_dir is not None
         self.deliver = deliver
@@ -132,7 +132,7 @@ class SPAHMStrategy(Strategy):
             return None, None
         contents = self._courier.collect("train", server_round, replies)
         uploads = self._courier.read_uploads(contents, server_round, self.limits)
-        aggregated, counts = self._federation.play(server_round, uploads)
+        aggregated, counts = self._federation.play(server_round, uploads, self.limits)
         sound = {node: contents.sound[node] for node in uploads.sound}
         metrics, _ = combine_metrics(sound, self.weighted_by_key, self.train_metrics_aggr_fn)
         metrics |= counts | {"download-bytes": self._courier.download_bytes}
@@ -201,6 +201,13 @@ class SPAHMStrategy(Strategy):
         if played := federation.ledger.server_round:
             logger.info("Resuming after round %d", played)
             arrays = result.arrays = encode(federation.result())
+            if played >= num_rounds or federation.stage is None:
+                logger.warning(
+                    "No client will train: the checkpoint in %s already holds round %d. "
+                    "Use an empty folder to start afresh.",
+                    self.checkpoint_dir,
+                    played,
+                )
 
         def evaluate_centrally(server_round: int) -> None:
             if evaluate_fn and (metrics := evaluate_fn(server_round, arrays)) is not None:

@@ -1,9 +1,12 @@
 """A client's decoded reply, and the checks that it must pass beside the other clients'."""
 
 import hashlib
+import math
+import re
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +15,9 @@ from torch_spahm.aggregation import MATCH, Aggregator, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.strategies._inbox import Inbox
 from torch_spahm.strategies._wire import Limits, decode, read_client_id
+
+# How an error about a list of replies starts. The index means nothing to the reader of the log.
+_NAMED_REPLY = re.compile(r"^Client ([0-9]+)[,:] ")
 
 
 @dataclass(frozen=True)
@@ -64,12 +70,65 @@ def screen(
             aggregator.check(stage, state, upload.arrays)
             layouts[node] = aggregator.layout(stage, upload.arrays)
         except Exception as error:  # a check may trip over a reply before it can name the fault
-            inbox.reject(node, describe(error))
+            inbox.reject(node, _describe(error))
     _hold_to(_commonest(layouts) if settled is None else settled, layouts, inbox, "the layout")
 
 
-def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+def screen_sizes(inbox: Inbox[Upload], remembered: Iterable[Upload], max_ratio: float) -> None:
+    """Reject the minority, if any, whose atoms dwarf all the other clients'."""
+    fresh = {node: _peak(upload) for node, upload in inbox.sound.items()}
+    peaks = sorted(filter(None, [*fresh.values(), *map(_peak, remembered)]))
+    upper_half = pairwise(peaks[len(peaks) // 2 :])
+    usual = next((low for low, high in upper_half if high > max_ratio * low), math.inf)
+    for node, peak in fresh.items():
+        if peak > usual:
+            inbox.reject(
+                node,
+                f"expected atoms of magnitude up to about {usual:.3g} like the other clients, "
+                f"got {peak:.3g}; see Limits(max_ratio=...)",
+            )
+
+
+def find_culprits(
+    uploads: Mapping[int, Upload],
+    aggregator: Aggregator,
+    stage: str,
+    state: Arrays,
+    precedent: Arrays | None,
+) -> dict[int, str]:
+    """Say whose uploads make the aggregation fail though they passed every check, and why.
+
+    They are those that fail alone, or beside `precedent`. Failing any, an upload may be sound in
+    itself but unlike the rest, as counts are among probabilities: then the error names it.
+    """
+
+    def failure(replies: Sequence[Arrays]) -> Exception | None:
+        try:
+            aggregator.aggregate(stage, state, replies)
+        except Exception as error:
+            return error
+        return None
+
+    settled = [precedent] if precedent and stage == MATCH else []
+    errors = {node: failure([*settled, upload.arrays]) for node, upload in uploads.items()}
+    if culprits := {node: _describe(error) for node, error in errors.items() if error}:
+        return culprits
+    nodes = sorted(uploads, key=lambda node: uploads[node].digest)
+    error = failure([uploads[node].arrays for node in nodes])
+    if isinstance(error, InputError) and (named := _NAMED_REPLY.match(str(error))):
+        return {node: _describe(error) for at, node in enumerate(nodes) if at == int(named[1])}
+    return {}
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return _NAMED_REPLY.sub("", str(error))
+    return f"{type(error).__name__}: {error}"
+
+
+def _peak(upload: Upload) -> float:
+    atoms = upload.arrays["atoms"]
+    return float(atoms.double().abs().max()) if atoms.numel() else 0.0
 
 
 def _screen_atoms(inbox: Inbox[Upload], width: int | None) -> None:

@@ -38,12 +38,15 @@ class Limits:
         max_arrays: The number of its arrays.
         max_atoms: The number of its local atoms.
         max_value: The magnitude of any one number, so that sums of squares cannot overflow.
+        max_ratio: How many times larger its atoms may be than those of most clients. Beside
+            far larger ones, the differences among the rest are lost to rounding.
     """
 
     max_bytes: int = 128 * 2**20
     max_arrays: int = 256
     max_atoms: int = 10_000
     max_value: float = 1e30
+    max_ratio: float = 1e5
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -53,7 +56,16 @@ class Limits:
 
 def encode(arrays: Mapping[str, Any]) -> ArrayRecord:
     """Serialise tensors on any device, NumPy arrays or nested lists."""
-    return ArrayRecord({name: Array(_as_numpy(value)) for name, value in arrays.items()})
+    record = ArrayRecord()
+    for name, value in arrays.items():
+        try:
+            record[name] = Array(_as_numpy(value))
+        except ValueError as error:
+            raise InputError(
+                f"Expected {name!r} to be a tensor, an array or equally long rows of numbers, "
+                f"got a {type(value).__name__} that is none of those."
+            ) from error
+    return record
 
 
 def to_tensors(record: ArrayRecord) -> dict[str, Tensor]:
@@ -135,6 +147,8 @@ def _check_name(name: str) -> None:
 
 
 def _as_numpy(value: Any) -> np.ndarray:
+    if isinstance(value, list | tuple):
+        value = [_as_numpy(row) if isinstance(row, Tensor) else row for row in value]
     if not isinstance(value, Tensor):
         return np.asarray(value)
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
