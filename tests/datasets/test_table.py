@@ -103,6 +103,15 @@ def test_ambiguity_names_the_option_that_settles_it(read):
     assert len(read("0,1\n0.5,1.5\n", header=False)) == 2
 
 
+def test_one_column_with_decimal_commas_is_not_split_in_silence(read):
+    with pytest.raises(InputError, match=r"atoms.csv.*--decimal"):
+        read("x\n1,5\n-2,25\n")
+    for text in ("x\n1,5\n-2,25\n3\n", "1,5\n-2,25\n3\n"):
+        assert np.array_equal(read(text, decimal=","), [[1.5], [-2.25], [3]])
+    assert np.array_equal(read("Title\n1,5\n-2,25\n", decimal="."), [[1, 5], [-2, 25]])
+    assert np.array_equal(read("x,y\n1,5\n", decimal=","), [[1, 5]])
+
+
 def test_lines_without_numbers_are_dropped_aloud(read):
     with pytest.warns(UserWarning, match=r"dropped 2 line.*first line 2"):
         found = read("a,b\nm,m\n1,2\nthe end\n")

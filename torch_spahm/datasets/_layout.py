@@ -4,11 +4,14 @@ import csv
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 
 from torch_spahm.datasets._cells import is_number, name_key, tidy
+from torch_spahm.errors import InputError
 
 # On a tie the earlier one wins, since commas and spaces also occur inside numbers.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
+_COMMA_NUMBER = re.compile(r"[+-]?[0-9]+(,[0-9]+)?([eE][+-]?[0-9]+)?")
 
 Rows = list[list[str]]
 
@@ -38,9 +41,11 @@ def layout_by_names(lines: Sequence[str], known: Collection[str]) -> Layout:
     return _layout(separator, rows, header, header + 1)
 
 
-def layout_by_numbers(lines: Sequence[str], header: bool | None) -> Layout:
+def layout_by_numbers(lines: Sequence[str], header: bool | None, decimal: str | None) -> Layout:
     """Find a block of numbers, and its header if it has one. `header` overrides the guess."""
     splits = _splits(lines)
+    if len(splits) > 1 and _is_one_column_with_commas(lines, decimal):
+        splits = {";": splits[";"]}
     separator = max(splits, key=lambda sep: _tidiness(splits[sep]))
     rows = splits[separator]
     counts = [sum(map(is_number, row)) for row in rows]
@@ -64,6 +69,23 @@ def layout_by_numbers(lines: Sequence[str], header: bool | None) -> Layout:
     distinct = [at for at in above if len(set(_filled(rows[at]))) == len(_filled(rows[at]))]
     names = max(reversed(distinct or above), key=lambda at: len(_filled(rows[at])), default=None)
     return _layout(separator, rows, names, start if names is None else names + 1)
+
+
+def _is_one_column_with_commas(lines: Sequence[str], decimal: str | None) -> bool:
+    """Whether lines such as ``1,5`` hold one number each, rather than two whole ones."""
+    filled = [line for line in map(tidy, lines) if line]
+    body = list(dropwhile(lambda line: not _COMMA_NUMBER.fullmatch(line), filled))
+    if not all(map(_COMMA_NUMBER.fullmatch, body)) or not any("," in line for line in body):
+        return False
+    above = filled[: -len(body)]
+    if above and "," in above[-1]:  # it names two columns
+        return False
+    if above and decimal is None:
+        raise InputError(
+            f"the lines under {above[-1]!r} could be one column with decimal commas, or two "
+            "columns. Say which mark is the decimal one with --decimal (decimal= in Python)."
+        )
+    return decimal == ","
 
 
 def _splits(lines: Sequence[str]) -> dict[str, Rows]:

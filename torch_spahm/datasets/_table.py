@@ -52,20 +52,20 @@ class Table:
 
     def text(self, column: str | int, respell: Callable[[str], str] = str) -> pd.Categorical:
         """Return a column, with `respell` applied to each distinct cell."""
-        with self._naming_the_file():
+        with _naming(self.name):
             return _respelled(self.cells[column], respell)
 
     def numbers(self, column: str | int) -> np.ndarray:
         """Return a column as float64, with NaN where a cell is not a finite number."""
         distinct, codes = self._distinct(column)
-        with self._naming_the_file():
+        with _naming(self.name):
             values = np.array([_cells.parse_number(cell, self._decimal) for cell in distinct])
         return np.where(np.isfinite(values), values, np.nan)[codes]
 
     def dates(self, column: str | int) -> np.ndarray:
         """Return a column as datetime64[D], with NaT where a cell is not a date."""
         distinct, codes = self._distinct(column)
-        with self._naming_the_file():
+        with _naming(self.name):
             dates = _cells.parse_dates(distinct, self.spelling.date_order)
         return np.array(dates, dtype="datetime64[D]")[codes]
 
@@ -77,13 +77,6 @@ class Table:
     def _distinct(self, column: str | int) -> tuple[list[str], np.ndarray]:
         cells = self.cells[column].cat
         return cells.categories.tolist(), cells.codes.to_numpy()
-
-    @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"{self.name}: {error}") from None
 
 
 def read_columns(
@@ -114,7 +107,9 @@ def read_numbers(
     """
     name, spelling = str(path), Spelling(decimal=decimal)
     with Path(path).open("rb") as file, reporting_damage(name):
-        cells, names = _read(decompressed(file), name, lambda top: layout_by_numbers(top, header))
+        cells, names = _read(
+            decompressed(file), name, lambda top: layout_by_numbers(top, header, decimal)
+        )
     table = Table(name, cells, spelling)
     labels = dict(enumerate(names or []))
     columns = [at for at in range(cells.shape[1]) if labels.get(at) or (cells[at] != "").any()]
@@ -154,7 +149,8 @@ def _read(
 ) -> tuple[pd.DataFrame, list[str] | None]:
     """Return the tidied cells, in columns 0, 1, ..., and the header's names."""
     with as_text(file, name) as text:
-        layout = find_layout(list(islice(text, _SAMPLE_LINES)))
+        with _naming(name):
+            layout = find_layout(list(islice(text, _SAMPLE_LINES)))
         text.seek(0)
         for _ in range(layout.start):
             text.readline()
@@ -188,6 +184,14 @@ def _read(
     if surplus.any():
         raise _too_many_cells(name, cells.index[surplus][0])
     return cells, names
+
+
+@contextmanager
+def _naming(file: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
 
 
 def _respelled(cells: pd.Series, respell: Callable[[str], str]) -> pd.Categorical:
