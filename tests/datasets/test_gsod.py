@@ -1,3 +1,4 @@
+import bz2
 import csv
 import gzip
 import warnings
@@ -158,6 +159,23 @@ def test_worldwide_access_files(tmp_path, packed):
     with pytest.warns(UserWarning, match=r"1 file\(s\) with no station.*1 file\(s\) of another"):
         assert_frame_equal(read_gsod(tmp_path, progress=seen.append), weather())
     assert any(name.endswith("A0009954321.csv") for name in seen)
+
+
+def test_the_date_order_holds_for_named_months_too(read):
+    assert_frame_equal(read(weather().to_csv(date_format="%y-%b-%d"), date_order="ymd"), weather())
+
+
+def test_bzip2_of_any_level_is_read_and_its_damage_named(read):
+    packed = bz2.compress(PLAIN.encode(), 1)
+    assert_frame_equal(read(packed), weather())
+    with pytest.raises(FormatError, match=r"weather\.csv is damaged"):
+        read(packed[:4] + bytes(8) + packed[12:])
+
+
+def test_a_readme_in_the_folder_is_not_data(tmp_path):
+    (tmp_path / "weather.csv").write_text(PLAIN)
+    (tmp_path / "README.txt").write_text("One row for each station and date.\n")
+    assert_frame_equal(read_gsod(tmp_path), weather())
 
 
 def test_a_bad_member_is_named(read):

@@ -105,7 +105,8 @@ def _parse_date(cell: str, order: str) -> date | None:
     others = re.findall("[0-9]+", text)
     if len(months) != 1 or len(others) != 2:
         return None
-    year, day = others if len(others[0]) == 4 else reversed(others)
+    year_first = len(others[0]) == 4 or (order == "ymd" and len(others[1]) < 4)
+    year, day = others if year_first else reversed(others)
     return _calendar_date(year, str(_MONTHS.index(months[0]) + 1), day)
 
 

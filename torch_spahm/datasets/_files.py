@@ -16,7 +16,7 @@ from torch_spahm.errors import FormatError
 
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
+    **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
 _BYTE_ORDER_MARKS = {
@@ -50,7 +50,9 @@ def reporting_damage(name: str) -> Iterator[None]:
     """Turn the decompressors' many errors into one that names the file."""
     try:
         yield
-    except _DAMAGE as error:
+    except (*_DAMAGE, OSError) as error:
+        if not isinstance(error, _DAMAGE) and str(error) != "Invalid data stream":
+            raise  # bzip2 has no error class of its own
         raise FormatError(f"{name} is damaged or cut short ({error}). Get it again.") from error
 
 

@@ -59,6 +59,8 @@ def read_gsod(
         row for each station and day, sorted by state, station and date. No value is missing.
     """
     paths = [Path(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
+    if not paths:
+        raise InputError("Expected a file or a folder to read, got an empty list.")
     spelling = Spelling(date_order, decimal)
     places = None if stations is None else read_stations(stations, spelling)
     reader = _Reader(spelling, places, progress)
@@ -165,6 +167,8 @@ class _Reader:
 
 
 def _looks_like_data(relative: Path | PurePosixPath) -> bool:
+    if relative.name.lower().startswith("readme"):  # one that lists the columns passes for a table
+        return False
     return bool(_DATA_FILE.fullmatch(relative.name)) and not _files.is_hidden(relative)
 
 

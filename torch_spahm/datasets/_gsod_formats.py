@@ -89,7 +89,7 @@ def read_legacy(file: IO[bytes], name: str, stations: pd.DataFrame | None) -> pd
 
 def read_stations(path: PathLike, spelling: Spelling) -> pd.DataFrame:
     """Read isd-history.csv into the state and place of each US station, indexed by its id."""
-    with Path(path).open("rb") as file, reporting_damage(str(path)):
+    with Path(path).expanduser().open("rb") as file, reporting_damage(str(path)):
         table = read_columns(decompressed(file), str(path), _STATION_NAMES, spelling)
     if missing := [column for column in _STATION_NAMES if column not in table.cells]:
         raise FormatError(
