@@ -82,6 +82,15 @@ def test_downloaded_files_give_the_tables_result(cli, weather, table):
     assert results("downloaded")["methods"] == results()["methods"]
 
 
+@pytest.mark.parametrize("mistake", ["--stations absent.csv", "--decimal x", "--cache table.csv"])
+def test_a_mistake_costs_no_download(cli, table, mistake):
+    with serving((404, b"", {})) as (url, asked):
+        source = ["--download", "--base-url", url, "--cache", "cache"]
+        status, _, err = cli("noaa", *source, *mistake.split())
+    assert (status, asked) == (1, [])
+    assert mistake.split()[0].lstrip("-") in err
+
+
 def test_dropped_rows_are_counted_in_one_line(cli, table):
     table.write_text(table.read_text() + "1,OH,2022-01-01,40,-83,200,9999.9\n")
     warning = cli("noaa", "--data", table, *QUICK).err.splitlines()[1]

@@ -67,3 +67,12 @@ def test_impossible_years_are_refused_before_any_request(tmp_path):
     with serving(GOOD) as (url, asked), pytest.raises(InputError, match="got 20222"):
         download_gsod([2021, 20222], cache=tmp_path, base_url=url)
     assert not asked
+
+
+def test_one_year_needs_no_list_but_text_is_refused(tmp_path):
+    with serving(GOOD) as (url, asked):
+        for years in (2021, [2021.0]):
+            assert download_gsod(years, cache=tmp_path, base_url=url) == [tmp_path / "2021.tar.gz"]
+        with pytest.raises(InputError, match="got '2021'"):
+            download_gsod("2021", cache=tmp_path, base_url=url)
+    assert asked == ["/2021.tar.gz"]

@@ -79,6 +79,8 @@ def noaa(
         raise InputError("Give either --data PATH or --download. To use neither: torch-spahm demo")
     if not download and (cache or base_url):
         raise InputError("--cache and --base-url go with --download.")
+    if download and (stations or date_order or decimal):
+        raise InputError("--stations, --date-order and --decimal go with --data.")
     train_rows = _parse_rows(rows)
     wanted = _parse_years(years) if years is not None else None
 

@@ -22,7 +22,7 @@ Progress = Callable[[str, int, int | None], object]
 
 
 def download_gsod(
-    years: Iterable[int],
+    years: int | Iterable[int],
     *,
     cache: PathLike | None = None,
     base_url: str = NOAA_ARCHIVE,
@@ -43,16 +43,18 @@ def download_gsod(
     Raises:
         ConnectionError: If a year cannot be had. The years before it stay cached.
     """
-    wanted = sorted(set(years))
+    wanted = list(years) if isinstance(years, Iterable) and not isinstance(years, str) else [years]
     if not wanted or not set(wanted) <= set(_YEARS):
-        got = next((year for year in wanted if year not in _YEARS), "none")
+        got = next((repr(year) for year in wanted if year not in _YEARS), "none")
         raise InputError(f"Expected years from {_YEARS[0]} to {_YEARS[-1]}, got {got}.")
     if not base_url.lower().startswith(("http://", "https://")):
         raise InputError(f"Expected an address that starts with http(s)://, got {base_url!r}.")
     if retries < 0:
         raise InputError(f"Expected 0 or more retries, got {retries}.")
     folder = user_cache_path("torch-spahm") / "gsod" if cache is None else Path(cache).expanduser()
-    targets = [folder / f"{year}.tar.gz" for year in wanted]
+    if folder.is_file():
+        raise InputError(f"Expected a folder as the cache, got the file {folder}.")
+    targets = [folder / f"{year}.tar.gz" for year in _YEARS if year in wanted]
     for target in targets:
         if not target.exists():
             _fetch_with_retries(f"{base_url.rstrip('/')}/{target.name}", target, retries, progress)
