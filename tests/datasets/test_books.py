@@ -34,6 +34,7 @@ def assert_vectors(found, expected):
             "***START OF THIS PROJECT GUTENBERG EBOOK A\nLONG NAME***",
             "End of Project Gutenberg's X",
         ),
+        ("  *** START OF THE PROJECT GUTENBERG EBOOK X ***", "  *** END OF THE PROJECT GUTENBERG"),
         (
             "*END*THE SMALL PRINT! FOR PUBLIC DOMAIN ETEXTS*END*",
             "End of the Project Gutenberg Etext",
@@ -77,6 +78,30 @@ def test_unusable_books(tmp_path, name, content, message):
         read_books(tmp_path)
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
+def test_letters_beyond_latin_1(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes("The œuvre of Šimon".encode(encoding))
+    assert read_books(tmp_path)[0].text == "The œuvre of Šimon"
+
+
+def test_a_stray_byte_spoils_no_other_line(tmp_path):
+    (tmp_path / "a.txt").write_bytes(BODY.encode() + b"\n\xa9 1900")
+    assert read_books(tmp_path)[0].text == BODY + "\n© 1900"
+
+
+def test_every_book_in_a_zip_is_read(tmp_path):
+    write_zip(tmp_path / "all.zip", {"b.txt": "Short.", "a.txt": BODY, "v.txt": "a 1 2\nb 3 4\n"})
+    found = [(book.name, book.text) for book in read_books(tmp_path)]
+    assert found == [("all/a", BODY), ("all/b", "Short.")]
+
+
+def test_a_book_beside_its_archive_does_not_count_twice(tmp_path):
+    (tmp_path / "a.txt").write_text("Once.")
+    write_zip(tmp_path / "a.zip", {"a.txt": "Once."})
+    with pytest.raises(InputError, match=r"book a twice\. Remove or rename a\.zip"):
+        read_books(tmp_path)
+
+
 def test_missing_paths(tmp_path):
     with pytest.raises(InputError, match="Expected a folder of books"):
         read_books(tmp_path / "nowhere")
@@ -90,9 +115,13 @@ def test_missing_paths(tmp_path):
         GLOVE.encode(),
         gzip.compress(GLOVE.encode(), mtime=0),
         GLOVE.encode("latin-1"),
+        GLOVE.encode("utf-16"),
+        GLOVE.replace("\n", "\r").encode(),
+        GLOVE.replace("0.5", "0,5").replace(" ", "\t").encode(),
+        GLOVE.replace("é", "e\u0301").encode(),
         ("5 3\n" + GLOVE).replace("\n", " \r\n").encode("utf-8-sig"),
     ],
-    ids=["glove", "gzip", "latin-1", "word2vec"],
+    ids=["glove", "gzip", "latin-1", "utf-16", "cr", "commas", "accents", "word2vec"],
 )
 def test_vectors(tmp_path, content):
     (path := tmp_path / "vectors").write_bytes(content)

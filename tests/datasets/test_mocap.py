@@ -22,6 +22,15 @@ def test_both_layouts_give_the_same_table(tmp_path, made):
     pd.testing.assert_frame_equal(read_mocap(tmp_path), table)
 
 
+def test_file_names_may_be_in_any_case(tmp_path):
+    folder = write_csv(tmp_path / "csv", MADE)
+    table = read_mocap(folder)
+    for path in [*folder.iterdir(), write_matlab(tmp_path / "mocap6.mat", MADE)]:
+        path.rename(path.with_name(path.name.upper()))
+    pd.testing.assert_frame_equal(read_mocap(folder), table)
+    pd.testing.assert_frame_equal(read_mocap(tmp_path), table)
+
+
 def test_actions_without_names_go_by_their_numbers(tmp_path):
     folder = write_csv(tmp_path / "csv", MADE)
     (folder / "labels.csv").unlink()

@@ -53,8 +53,8 @@ def read_mocap(path: PathLike) -> pd.DataFrame:
     path = Path(path)
     if not path.exists():
         raise InputError(f"{path} does not exist. Get {_PUBLISHED_NAME} from {_SOURCE}.")
-    if (path / _PUBLISHED_NAME).is_file():
-        path = path / _PUBLISHED_NAME
+    if path.is_dir():
+        path = _find(path, _PUBLISHED_NAME) or path
     sequences, actions = _read_folder(path) if path.is_dir() else _read_matlab(path)
     tables = []
     for name, values in sorted(sequences.items()):
@@ -72,6 +72,12 @@ def read_mocap(path: PathLike) -> pd.DataFrame:
         }
         tables.append(pd.DataFrame(columns | dict(zip(CHANNELS, values[:, :-1].T, strict=True))))
     return pd.concat(tables, ignore_index=True)
+
+
+def _find(folder: Path, *names: str) -> Path | None:
+    """Return the file with one of these names, in any letter case."""
+    found = (path for path in sorted(folder.iterdir()) if path.name.lower() in names)
+    return next(filter(Path.is_file, found), None)
 
 
 def _read_matlab(path: Path) -> tuple[dict[str, np.ndarray], dict[float, str]]:
@@ -106,9 +112,9 @@ def _read_folder(folder: Path) -> tuple[dict[str, np.ndarray], dict[float, str]]
             f"{folder}: expected {_PUBLISHED_NAME} or files such as 13_29.csv, got neither. "
             f"Get the data from {_SOURCE}."
         )
-    if not (folder / "labels.csv").is_file():
+    if (labels := _find(folder, "labels.csv", "labels.csv.gz")) is None:
         return sequences, {}
-    names = _read_table(folder / "labels.csv", ("label", "name"))
+    names = _read_table(labels, ("label", "name"))
     return sequences, dict(zip(_numbers(names, "label"), names.text("name"), strict=True))
 
 

@@ -1,54 +1,65 @@
-"""Opening one text file, which may be compressed or lie in a zip archive."""
+"""The lines of a text file, which may be compressed or lie in a zip archive."""
 
-import warnings
+import codecs
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
-from typing import IO
 
-from torch_spahm.datasets._files import decompressed, is_hidden, peek, reporting_damage
+from torch_spahm.datasets._files import as_text, decompressed, is_hidden, peek, reporting_damage
 from torch_spahm.errors import FormatError, InputError
 
 
-@contextmanager
-def open_text_file(path: Path, *, announce: bool = True) -> Iterator[IO[bytes]]:
-    """Open a file, or ``archive.zip/member``. Of a whole archive, open the smallest text.
-
-    Args:
-        announce: Whether to warn if an archive offered a choice.
-    """
-    member = None
-    if not path.exists() and path.parent.is_file():
-        path, member = path.parent, path.name
+def texts_in(path: Path, name: str | None = None) -> Sequence[str | None]:
+    """List a zip's texts, or those called `name`, from the smallest up. Another file is [None]."""
     if not path.is_file():
         raise InputError(
             f"Expected a file at {path}, found {'a folder' if path.exists() else 'none'}."
         )
-    with path.open("rb") as file, reporting_damage(str(path)):
-        if member is None and peek(file, 4) != b"PK\x03\x04":
-            yield decompressed(file)
-            return
-        try:
-            with zipfile.ZipFile(file) as archive:
-                names = _texts_in(archive, member, path)
-                if announce and len(names) > 1:
-                    message = (
-                        f"Reading {names[0]}. For another, give a path such as {path / names[1]}."
-                    )
-                    warnings.warn(message, stacklevel=4)
-                with archive.open(names[0]) as content:
-                    yield content
-        except zipfile.BadZipFile as error:
-            raise FormatError(f"{path} is damaged, or is not a zip file ({error}).") from error
-
-
-def _texts_in(archive: zipfile.ZipFile, member: str | None, path: Path) -> list[str]:
-    entries = sorted(archive.infolist(), key=lambda entry: entry.file_size)
-    names = [PurePosixPath(entry.filename) for entry in entries]
-    texts = [n for n in names if n.suffix.lower() in (".txt", ".vec") and not is_hidden(n)]
-    if chosen := [str(name) for name in texts if member in (None, name.name)]:
+    with path.open("rb") as file, _reporting_damage(path):
+        if name is None and peek(file, 4) != b"PK\x03\x04":
+            return [None]
+        with zipfile.ZipFile(file) as archive:
+            entries = sorted(archive.infolist(), key=lambda entry: entry.file_size)
+    names = [entry.filename for entry in entries]
+    if chosen := [each for each in names if _is_text(PurePosixPath(each), name)]:
         return chosen
-    raise FormatError(
-        f"{path}: expected {member or 'a .txt file'} in it, got {archive.namelist()[:8]}."
-    )
+    raise FormatError(f"{path}: expected {name or 'a .txt file'} in it, got {names[:8]}.")
+
+
+@contextmanager
+def open_lines(path: Path, member: str | None) -> Iterator[Iterator[bytes]]:
+    """Open one of `texts_in`. Each line is UTF-8 or a one-byte encoding, for `decode`."""
+    with _reporting_damage(path), ExitStack() as stack:
+        file = stack.enter_context(path.open("rb"))
+        if member is not None:
+            archive = stack.enter_context(zipfile.ZipFile(file))
+        content = file if member is None else stack.enter_context(archive.open(member))
+        text = stack.enter_context(as_text(decompressed(content), str(path)))
+        if text.encoding.startswith(("utf-16", "utf-32")):
+            yield (line.encode() for line in text)
+        else:
+            text.reconfigure(encoding="latin-1")  # which leaves each byte as it is
+            yield (line.encode("latin-1").removeprefix(codecs.BOM_UTF8) for line in text)
+
+
+def decode(line: bytes) -> str:
+    """Decode one line or word, so that a stray byte elsewhere in the file does it no harm."""
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.decode("cp1252", errors="replace")  # Latin-1, and Windows' additions
+
+
+def _is_text(member: PurePosixPath, name: str | None) -> bool:
+    is_text = member.suffix.lower() in (".txt", ".vec") and not is_hidden(member)
+    return is_text and name in (None, member.name)
+
+
+@contextmanager
+def _reporting_damage(path: Path) -> Iterator[None]:
+    try:
+        with reporting_damage(str(path)):
+            yield
+    except zipfile.BadZipFile as error:
+        raise FormatError(f"{path} is damaged, or is not a zip file ({error}).") from error

@@ -1,17 +1,17 @@
 """Word vectors in GloVe's and word2vec's text formats."""
 
-import codecs
-import itertools
+import unicodedata
+import warnings
 from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
 
 from torch_spahm._storage import PathLike
-from torch_spahm.datasets._texts import open_text_file
+from torch_spahm.datasets._texts import decode, open_lines, texts_in
 from torch_spahm.errors import FormatError
 
-_HINT = "Each line is a word and its numbers. Convert a binary word2vec file to text first."
+_HINT = "Each line is a word and its numbers, between spaces. Convert binary word2vec to text."
 
 
 def read_word_vectors(path: PathLike, words: Container[str] | None = None) -> dict[str, np.ndarray]:
@@ -30,8 +30,7 @@ def read_word_vectors(path: PathLike, words: Container[str] | None = None) -> di
     """
     vectors: dict[str, np.ndarray] = {}
     promised, width, seen = None, None, 0
-    with open_text_file(Path(path)) as file:
-        lines = itertools.chain([file.readline().removeprefix(codecs.BOM_UTF8)], file)
+    with open_lines(*_choose_text(Path(path))) as lines:
         for number, line in enumerate(lines, 1):
             if not line.strip():
                 continue
@@ -43,7 +42,7 @@ def read_word_vectors(path: PathLike, words: Container[str] | None = None) -> di
                 width = len(fields) - 1
                 _parse(fields[1:], max(width, 1), path, number)
             seen += 1
-            word = _decode(line.split(None, 1)[0])
+            word = unicodedata.normalize("NFC", decode(line.split(None, 1)[0]))
             if (words is None or word in words) and word not in vectors:
                 fields = line.split()[1:]
                 # Some of GloVe's entries, such as ". . .", have spaces in them.
@@ -56,9 +55,21 @@ def read_word_vectors(path: PathLike, words: Container[str] | None = None) -> di
     return vectors
 
 
-def looks_like_vectors(head: bytes) -> bool:
-    """Tell from a file's first bytes whether it holds word vectors."""
-    lines = [line.split() for line in head.splitlines()[:3]]
+def _choose_text(path: Path) -> tuple[Path, str | None]:
+    """Return the file and, of a zip, the member that `path` names or else the smallest."""
+    name = None
+    if not path.exists() and path.parent.is_file():
+        path, name = path.parent, path.name
+    first, *others = texts_in(path, name)
+    if others:
+        example = path / Path(str(others[0])).name
+        warnings.warn(f"Reading {first}. For another, give a path such as {example}.", stacklevel=3)
+    return path, first
+
+
+def looks_like_vectors(head: list[bytes]) -> bool:
+    """Tell from a file's first lines whether it holds word vectors."""
+    lines = [line.split() for line in head]
     lines = lines[1:] if lines and _is_header(lines[0]) else lines
     return bool(lines) and all(len(f) > 2 and all(map(_is_number, f[1:])) for f in lines)
 
@@ -67,9 +78,13 @@ def _is_header(fields: list[bytes]) -> bool:
     return len(fields) == 2 and all(field.isdigit() for field in fields)
 
 
+def _number(field: bytes) -> float:
+    return float(field.replace(b",", b"."))
+
+
 def _is_number(field: bytes) -> bool:
     try:
-        float(field)
+        _number(field)
     except ValueError:
         return False
     return True
@@ -80,16 +95,9 @@ def _parse(fields: list[bytes], width: int, path: PathLike, number: int) -> np.n
     if len(fields) != width:
         raise FormatError(f"{where}: expected {width} numbers, got {len(fields)}. {_HINT}")
     try:
-        vector = np.array(list(map(float, fields)))
+        vector = np.array(list(map(_number, fields)))
     except ValueError as error:
         raise FormatError(f"{where}: expected numbers after the word. {_HINT}") from error
     if not (abs(vector) <= np.finfo(np.float32).max).all():
         raise FormatError(f"{where}: expected finite numbers, got NaN or infinity.")
     return vector.astype(np.float32)
-
-
-def _decode(word: bytes) -> str:
-    try:
-        return word.decode()
-    except UnicodeDecodeError:
-        return word.decode("latin-1")
