@@ -14,7 +14,7 @@ from sklearn.mixture import BayesianGaussianMixture, GaussianMixture
 from tests.mixtures.blobs import HOLDINGS, blob_of, draw
 from torch_spahm import Gaussian
 from torch_spahm.errors import InputError
-from torch_spahm.mixtures import fuse_models
+from torch_spahm.mixtures import DirichletProcessMixture, FusedMixture, fuse_models
 
 ROWS, BLOBS = draw()
 X, Y = np.concatenate(ROWS), np.concatenate(BLOBS)
@@ -247,3 +247,43 @@ def test_a_list_of_models_is_needed():
         fuse_models([])
     with pytest.raises(InputError, match="a list of models"):
         fuse_models(fit("kmeans", X, 2))
+
+
+@pytest.mark.parametrize("rounds", [0, 2])
+def test_dirichlet_processes_fuse_in_small_units(rounds):
+    rows = [1e-5 * x for x in ROWS]
+    models = [DirichletProcessMixture().fit(x) for x in rows]
+    fused = fuse_models(models, data=rows, refinement_rounds=rounds)
+    assert adjusted_rand_score(Y, fused.model.predict(1e-5 * X)) == 1
+
+
+@pytest.mark.parametrize("first_step", ["fit", "partial_fit"])
+def test_a_streamed_model_keeps_clusters_that_its_last_batch_lacks(first_step):
+    model = getattr(MiniBatchKMeans(2, n_init=3, random_state=0), first_step)(ROWS[0])
+    fused = fuse_models([model.partial_fit(ROWS[0][:5])])
+    shares = np.bincount(BLOBS[0]) / len(BLOBS[0])
+    assert sorted(fused.assignments[0]) == [0, 1]
+    expected = shares[blob_of(fused.model.cluster_centers_)]
+    np.testing.assert_allclose(fused.model.weights_, expected, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda models: fuse_models(None), "a list of models"),
+        (lambda models: fuse_models(models, tol=None), "tol: expected"),
+        (lambda models: fuse_models(models, device="gpu"), "got 'gpu'"),
+        (lambda models: FusedMixture.from_arrays({}), "Did any round succeed"),
+    ],
+)
+def test_ordinary_mistakes_are_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call([fit("kmeans", ROWS[0], 2)])
+
+
+def test_rows_correct_the_spread_of_a_weighted_kmeans():
+    models = [fit("kmeans", x, len(held)) for x, held in zip(ROWS, HOLDINGS, strict=True)]
+    expected = fuse_models(models, data=ROWS).model.covariances_
+    models[0].fit(ROWS[0], sample_weight=np.full(len(ROWS[0]), 1000.0))
+    found = fuse_models(models, data=ROWS).model.covariances_
+    np.testing.assert_allclose(np.sort(found), np.sort(expected))

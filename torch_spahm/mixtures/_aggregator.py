@@ -1,10 +1,12 @@
 """The server's half."""
 
 from collections.abc import Hashable, Sequence
+from numbers import Real
 
 import torch
 from torch import Tensor
 
+from torch_spahm._inputs import working_device
 from torch_spahm._replies import require_count, require_shapes, unpack_words
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
@@ -41,7 +43,7 @@ class MixtureAggregator(Aggregator):
     ) -> None:
         super().__init__(family=family, prior=prior, seed=seed, device=device)
         require_count(refinement_rounds, "refinement_rounds", least=0)
-        if not tol >= 0:
+        if not (isinstance(tol, float | Real) and tol >= 0):
             raise InputError(f"tol: expected a number of at least 0, got {tol!r}.")
         self.refinement_rounds, self.tol = refinement_rounds, tol
 
@@ -80,7 +82,8 @@ class MixtureAggregator(Aggregator):
             raise InputError(f"features: expected no names or {sent.means.shape[1]}")
 
     def aggregate(self, stage: str, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
-        parts = [Components.read(reply, self.device) for reply in replies]
+        device = working_device([reply["atoms"] for reply in replies], self.device)
+        parts = [Components.read(reply, device) for reply in replies]
         if stage == MATCH:
             return self._match(parts, replies)
         num_rows = sum(float(part.sizes.sum()) for part in parts)

@@ -14,7 +14,7 @@ from torch_spahm.mixtures._em import summarize
 from torch_spahm.mixtures._estimators import read_model
 from torch_spahm.mixtures._fused import FusedMixture
 
-_REG_COVAR = 1e-6  # scikit-learn's default, for a Gaussian model that has no such setting
+_REG_COVAR = 1e-6  # scikit-learn's default
 
 
 class MixtureClient:
@@ -34,9 +34,10 @@ class MixtureClient:
         self._components, counted = read_model(model)
         self._features = [str(name) for name in getattr(model, "feature_names_in_", ())]
         is_kmeans = self._components.kind == "kmeans"
-        self._reg_covar = getattr(model, "reg_covar", 0.0 if is_kmeans else _REG_COVAR)
+        self._reg_covar = getattr(model, "reg_covar", 0.0)
         if not is_kmeans and not hasattr(model, "reg_covar"):
-            self._components = self._components.with_added_variance(_REG_COVAR)
+            self._reg_covar = _negligible_variance(self._components)
+            self._components = self._components.with_added_variance(self._reg_covar)
         centres = model.cluster_centers_ if is_kmeans else model.means_
         self._is_single = bool(centres.dtype == np.float32)
         self._rows = None if x is None else self._read_rows(x)
@@ -86,3 +87,9 @@ class MixtureClient:
         if rows.shape[1] != (width := self._components.means.shape[1]):
             raise InputError(f"x: expected the model's {width} features, got {rows.shape[1]}.")
         return rows
+
+
+def _negligible_variance(components: Components) -> float:
+    """Stand in for `reg_covar`, whose default would swamp a model fitted in small units."""
+    variances = components.spreads(matrices=False)
+    return _REG_COVAR * float(variances.where(variances > 0, 1).min().clamp(max=1))

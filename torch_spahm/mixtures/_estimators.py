@@ -54,6 +54,11 @@ def _read_kmeans(model: Any) -> tuple[Components, float | None]:
         return _components("kmeans", weights, means, variances), None
     sizes = np.bincount(model.labels_, minlength=len(means))
     variances = np.full(len(means), model.inertia_ / (sizes.sum() * means.shape[1]))
+    if isinstance(model, MiniBatchKMeans) and not (hasattr(model, "n_iter_") and sizes.all()):
+        # After partial_fit, labels_ are the last batch's alone. Only `fit` sets n_iter_.
+        seen = getattr(model, "_counts", np.ones(len(means))).astype(np.float64)
+        num_rows = None if hasattr(model, "n_iter_") else float(seen.sum())
+        return _components("kmeans", seen, means, variances), num_rows
     return _components("kmeans", sizes, means, variances), float(sizes.sum())
 
 

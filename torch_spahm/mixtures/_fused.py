@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from torch_spahm._replies import as_tensors, unpack_words
+from torch_spahm.errors import InputError
 from torch_spahm.mixtures._components import Components
 from torch_spahm.mixtures._estimators import build_model
 
@@ -33,10 +34,15 @@ class FusedMixture:
 
     @classmethod
     def from_arrays(
-        cls, result: Mapping[str, Any], assignments: Sequence[Tensor] = ()
+        cls, arrays: Mapping[str, Any], assignments: Sequence[Tensor] = ()
     ) -> "FusedMixture":
         """Read a `MixtureAggregator`'s result. Under Flower, only clients have assignments."""
-        result = as_tensors(result)
+        if missing := {"atoms", "counts", "scores", "single"} - arrays.keys():
+            raise InputError(
+                f"Expected the result of a MixtureAggregator, got no {', '.join(sorted(missing))} "
+                f"among {sorted(arrays)}. Did any round succeed?"
+            )
+        result = as_tensors(arrays)
         components = Components.read(result)
         dtype = np.float32 if result["single"] else np.float64
         return cls(
