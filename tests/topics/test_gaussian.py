@@ -69,3 +69,21 @@ def test_books_and_an_empty_one_fuse_through_flower():
 def test_bad_input(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_vowel_signs_and_soft_hyphens_do_not_cut_words():
+    assert tokenize("हिन्दी भाषा, tele\u00adscope") == ["हिन्दी", "भाषा", "telescope"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: tokenize(b"one"), "one string, got bytes"),
+        (lambda: select_vectors([["one"]], LINE, stop_words="english"), "stop_words: expected"),
+        (lambda: fit_gaussian_topics([["one"], ["two"]], LINE), "one flat list of words"),
+        (lambda: fit_gaussian_topics(["one"], LINE, seed=-1), "seed: expected"),
+    ],
+)
+def test_ordinary_mistakes_are_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call()

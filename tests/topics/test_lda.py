@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.special import digamma
@@ -179,3 +180,14 @@ def test_the_tutorial_recovers_all_ten_bars(tmp_path, monkeypatch, capsys):
     assert held.keys() == {*rows, *columns}
     assert sum(map(int, held.values())) == 24
     assert (tmp_path / "bars.png").exists()
+
+
+def test_a_series_may_map_words_to_columns_or_list_them():
+    words = VOCABULARIES[0]
+    for series in (pd.Series(words), pd.Series(range(len(words)), words).sort_index()):
+        assert fuse_models(MODELS[:1], vocabularies=[series]).vocabulary == words
+
+
+def test_an_unknown_device_is_named():
+    with pytest.raises(InputError, match="got 'gpu'"):
+        fuse_models(MODELS, vocabularies=VOCABULARIES, device="gpu")

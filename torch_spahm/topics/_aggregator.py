@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from torch_spahm._inputs import working_device
 from torch_spahm._replies import pack_words, require_shapes, unpack_words
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
@@ -70,7 +71,9 @@ class LDAAggregator(Aggregator):
         return {**state, "atoms": state["atoms"][order], "counts": state["counts"][order]}
 
     def _match(self, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
-        uploads = [reply["atoms"].to(self.device, torch.float64) for reply in replies]
+        uploads = [reply["atoms"] for reply in replies]
+        device = working_device(uploads, self.device)
+        uploads = [topics.to(device, torch.float64) for topics in uploads]
         in_use = [topics.sum(1) >= _LEAST_WORDS for topics in uploads]
         used = [topics[mask] for topics, mask in zip(uploads, in_use, strict=True)]
         # Raw counts would be too sure of themselves: copies differ by more than sampling noise.

@@ -75,6 +75,10 @@ class LDAClient:
 
 def _read_words(vocabulary: Any, width: int) -> list[str]:
     vocabulary = getattr(vocabulary, "vocabulary_", vocabulary)
+    if hasattr(vocabulary, "fit"):
+        raise InputError(f"vocabulary: expected a fitted {type(vocabulary).__name__}. Call fit().")
+    if hasattr(vocabulary, "items") and all(isinstance(key, str) for key, _ in vocabulary.items()):
+        vocabulary = dict(vocabulary.items())  # a pandas Series would yield its columns as words
     if isinstance(vocabulary, str | set | frozenset) or not isinstance(vocabulary, Iterable):
         raise InputError(
             "vocabulary: expected a list, a mapping or a fitted CountVectorizer, "

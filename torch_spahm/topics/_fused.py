@@ -40,15 +40,15 @@ class FusedLDA:
 
     @classmethod
     def from_arrays(
-        cls, result: Mapping[str, Any], assignments: Sequence[Tensor] = ()
+        cls, arrays: Mapping[str, Any], assignments: Sequence[Tensor] = ()
     ) -> "FusedLDA":
         """Read an `LDAAggregator`'s result. Under Flower, only clients have assignments."""
-        if not {"atoms", "priors"} <= result.keys():
+        if not {"atoms", "counts", "priors"} <= arrays.keys():
             raise InputError(
-                f"Expected fused topics, got the arrays {sorted(result)}. An LDAAggregator has "
+                f"Expected fused topics, got the arrays {sorted(arrays)}. An LDAAggregator has "
                 "them from its second round on."
             )
-        result = as_tensors(result)
+        result = as_tensors(arrays)
         totals = result["atoms"].numpy(force=True)
         return cls(
             model=_build_model(totals, *result["priors"].tolist()),

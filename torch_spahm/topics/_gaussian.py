@@ -1,6 +1,5 @@
 """Gaussian topics: points in the space of word vectors, ready for `torch_spahm.fuse`."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from sklearn.cluster import KMeans
 from torch_spahm._inputs import read_atoms
 from torch_spahm._replies import require_count
 from torch_spahm.errors import InputError
-from torch_spahm.topics._words import require_words, stack_vectors
+from torch_spahm.topics._words import count_words, stack_vectors
 
 
 def fit_gaussian_topics(
@@ -29,7 +28,8 @@ def fit_gaussian_topics(
         The topics, (k, D).
     """
     require_count(num_topics, "num_topics")
-    counts = Counter(require_words(words))
+    require_count(seed, "seed", least=0)
+    counts = count_words(words)
     present = sorted(word for word in counts if word in vectors)
     if not present:
         return stack_vectors(vectors, list(vectors)[:1])[:0]

@@ -25,7 +25,7 @@ def fuse_models(
     Raises:
         InputError: Naming the client and the cause.
     """
-    if hasattr(models, "fit"):
+    if hasattr(models, "fit") or not isinstance(models, Iterable):
         raise InputError(f"Expected a list of models, got one {type(models).__name__}.")
     models = list(models)
     vocabularies = one_each(vocabularies, "vocabularies", len(models))

@@ -13,13 +13,19 @@ from sklearn.preprocessing import normalize
 from torch_spahm._replies import require_count
 from torch_spahm.errors import InputError
 
-_WORD = re.compile(r"[^\W\d_]+")
+_LETTER = r"[^\W\d_]"
+_SOFT_HYPHEN = "\u00ad"
 _LEAST_LETTERS = 3
 
 
 def tokenize(text: str) -> list[str]:
-    """Return the text's runs of letters, in lower case."""
-    return _WORD.findall(unicodedata.normalize("NFC", text).lower())
+    """Return the text's runs of letters, with their accents and vowel signs, in lower case."""
+    if not isinstance(text, str):
+        raise InputError(f"Expected the text as one string, got {type(text).__name__}.")
+    text = unicodedata.normalize("NFC", text).lower().replace(_SOFT_HYPHEN, "")
+    # `re` has no class for combining marks, so the text's own are listed.
+    marks = "".join(sorted(c for c in set(text) if unicodedata.category(c).startswith("M")))
+    return re.findall(f"{_LETTER}(?:{_LETTER}|[{marks}])*" if marks else f"{_LETTER}+", text)
 
 
 def select_vectors(
@@ -41,9 +47,11 @@ def select_vectors(
             than its words. Unscaled, its nearest words tend to be the rare ones with short vectors.
     """
     require_count(size, "size")
+    if isinstance(stop_words, str) or not isinstance(stop_words, Container):
+        raise InputError(f"stop_words: expected a set of words, or (); got {stop_words!r}.")
     counts: Counter[str] = Counter()
     for text in texts:
-        counts.update(require_words(text))
+        counts.update(count_words(text))
     words = [w for w in counts if len(w) >= _LEAST_LETTERS and w in vectors and w not in stop_words]
     if not words:
         raise InputError(
@@ -55,10 +63,13 @@ def select_vectors(
     return dict(zip(words, normalize(table) if unit_length else table, strict=True))
 
 
-def require_words(words: Iterable[str]) -> Iterable[str]:
+def count_words(words: Iterable[str]) -> Counter[str]:
     if isinstance(words, str):
         raise InputError("Expected a list of words, got one string. Split it with tokenize().")
-    return words
+    try:
+        return Counter(words)
+    except TypeError as error:
+        raise InputError(f"Expected one flat list of words ({error}).") from error
 
 
 def stack_vectors(vectors: Mapping[str, Any], words: list[str]) -> np.ndarray:
