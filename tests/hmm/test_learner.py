@@ -6,7 +6,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from tests.hmm.chains import CORNERS, rotations, simulate
 from torch_spahm.errors import ConvergenceWarning, InputError
-from torch_spahm.hmm import fit_hmm
+from torch_spahm.hmm import fit_hmm, fuse_models
 
 SMALL = simulate(CORNERS[:2], lengths=(50, 40), stay=0.9)
 
@@ -153,3 +153,15 @@ def test_bad_sequences_are_refused(sequences, message):
 def test_bad_settings_are_named(option):
     with pytest.raises(InputError, match=f"{next(iter(option))}: expected"):
         fit_hmm(SMALL.sequences, **option)
+
+
+def test_data_frames_must_agree_on_their_columns():
+    first, second = (pd.DataFrame(x).add_prefix("c") for x in SMALL.sequences)
+    with pytest.raises(InputError, match=r"Sequence 1: expected the columns \['c0', 'c1'"):
+        fit_hmm([first, second[second.columns[::-1]]])
+
+
+def test_models_of_wildly_different_origins_are_refused():
+    models = [fit_hmm(SMALL.sequences[0] + shift, restarts=1) for shift in (0, 1e12)]
+    with pytest.raises(InputError, match="same units and origin"):
+        fuse_models(models)

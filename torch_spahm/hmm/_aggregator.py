@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from numbers import Real
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,7 +40,13 @@ class HMMAggregator(Aggregator):
 
     def aggregate(self, stage: str, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
         models = [Parameters.read(reply) for reply in replies]
-        assignments = self._match(models)
+        try:
+            assignments = self._match(models)
+        except np.linalg.LinAlgError as error:
+            raise InputError(
+                "The clients' states lie too far apart, beside their noise, to be compared. "
+                "Check that all use the same units and origin."
+            ) from error
         pooled = pool(models, [rows.numpy() for rows in assignments])
         counts = torch.cat([rows.unique() for rows in assignments]).bincount()
         return Aggregate(pooled.write() | {"counts": counts}, assignments)

@@ -25,7 +25,9 @@ class HMMClient:
                 f"expected an HMM or an hmmlearn GaussianHMM, got {type(model).__name__}."
             )
         elif sequences is not None:
-            raise InputError("expected no sequences with an HMM, which knows its own counts.")
+            raise InputError(
+                "expected no sequences with an HMM, which knows its own counts. Pass None for it."
+            )
         else:
             self._parameters = model._parameters
 

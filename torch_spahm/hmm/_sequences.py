@@ -54,7 +54,18 @@ def as_sequences(values: Any, width: int | None = None) -> list[np.ndarray]:
     for index, each in enumerate(values):
         sequences.append(as_sequence(each, f"Sequence {index}", width))
         width = sequences[0].shape[1]
+    _require_same_columns(values)
     return sequences
+
+
+def _require_same_columns(sequences: Any) -> None:
+    named = [(index, list(x.columns)) for index, x in enumerate(sequences) if hasattr(x, "columns")]
+    for index, columns in named:
+        if columns != named[0][1]:
+            raise InputError(
+                f"Sequence {index}: expected the columns {named[0][1]}, as sequence {named[0][0]} "
+                f"has, got {columns}."
+            )
 
 
 def _depth(values: Any) -> int:
