@@ -9,6 +9,7 @@ from scipy.stats import special_ortho_group
 from torch.testing import assert_close
 
 from tests.families.cases import SOURCES
+from tests.oracles import grouping
 from torch_spahm import Fusion, fuse
 from torch_spahm.families import DirichletMultinomial, GammaPoisson, Gaussian, NormalInverseWishart
 
@@ -58,6 +59,19 @@ def test_a_vocabulary_of_thousands():
     topics = rng.dirichlet(np.full(4000, 0.05), 8)
     fusion = fuse([rng.multinomial(2000, topics) for _ in range(5)], family=DirichletMultinomial())
     assert all(assignment.equal(fusion.assignments[0]) for assignment in fusion.assignments)
+
+
+@pytest.mark.parametrize("sparsity", [0.01, 0.5])
+@pytest.mark.parametrize("form", ["counts", "probabilities", "given draws"])
+def test_smoothed_topics_match_their_copies_and_no_strangers(form, sparsity):
+    rng = np.random.default_rng(0)
+    topics = rng.dirichlet(np.full(3000, sparsity), 9)
+    truth = [[0, 1, 2, 3], [0, 1, 4, 5], [0, 2, 6], [1, 7, 8, 3]]
+    local = [rng.multinomial(1000, topics[held]) + 0.3 for held in truth]
+    if form == "probabilities":
+        local = [counts / counts.sum(1, keepdims=True) for counts in local]
+    fusion = fuse(local, family=DirichletMultinomial(draws=2000 if form == "given draws" else None))
+    assert grouping(fusion.assignments) == truth
 
 
 def test_a_centroid_of_5_points_counts_less_than_one_of_5000():

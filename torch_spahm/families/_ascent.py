@@ -14,7 +14,7 @@ from torch_spahm.families._neighbours import likely_copies, some_rows
 from torch_spahm.families.base import Family, Learner
 
 # The likelihood can peak at 0 or ∞. Within e¹⁶ times the first guess, rounding stays harmless.
-_REACH = 16.0
+REACH = 16.0
 _MAX_STEPS = 30
 _NEGLIGIBLE_RISE = 1e-3
 _NUM_LONE_ATOMS = 256
@@ -26,6 +26,7 @@ class AscentLearner(Learner):
     Args:
         free: The hyperparameters to learn.
         move: Builds the family that lies these steps, by name, from the guess.
+        reach_upwards: The longest step up of a hyperparameter that is not any real.
     """
 
     def __init__(
@@ -34,14 +35,18 @@ class AscentLearner(Learner):
         owners: Tensor,
         free: Mapping[str, Declaration],
         move: Callable[[Mapping[str, Tensor]], Family],
+        reach_upwards: float,
     ) -> None:
         self._move = move
         self._sizes = {
             name: atoms.shape[1] if declared.ndim and declared.refit == "each" else 1
             for name, declared in free.items()
         }
-        reach = [np.inf if d.constraint is constraints.real else _REACH for d in free.values()]
-        self._bounds = np.repeat(reach, list(self._sizes.values()))[:, None] * [-1, 1]
+        bounds = [
+            (-np.inf, np.inf) if d.constraint is constraints.real else (-REACH, reach_upwards)
+            for d in free.values()
+        ]
+        self._bounds = np.repeat(bounds, list(self._sizes.values()), axis=0)
         self._positions: WeakKeyDictionary[Family, np.ndarray] = WeakKeyDictionary()
         guess = self._at(np.zeros(len(self._bounds)), atoms.device)
 

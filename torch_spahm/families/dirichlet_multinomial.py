@@ -18,6 +18,7 @@ from torch_spahm.families.exponential import ExponentialFamily, unpack
 
 _SUM_TOLERANCE = 0.02
 _MAX_DRAWS = 1e9
+_MOST_GROWTH = 16
 
 
 class DirichletMultinomial(ExponentialFamily):
@@ -103,6 +104,13 @@ class DirichletMultinomial(ExponentialFamily):
         learner = self._with({"draws": draws})._learner(atoms, owners)
         learner.num_noise_parameters += 1
         return learner
+
+    def _reach_upwards(self, atoms: Tensor) -> float:
+        # Fractions of a count are smoother than any real draws. They are likeliest at α = ∞, where
+        # nothing matches, while at the moment estimate that smoothness alone makes strangers match.
+        if self.draws is not None or (atoms % 1).any():
+            return math.log(_MOST_GROWTH)
+        return super()._reach_upwards(atoms)
 
     def _likeliest_draws(self, shares: Tensor, owners: Tensor) -> float:
         """Find the draws at which pairs of neighbours look most like pairs of copies.

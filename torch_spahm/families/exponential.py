@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import constraints, transform_to
 
 from torch_spahm.errors import InputError
-from torch_spahm.families._ascent import AscentLearner
+from torch_spahm.families._ascent import REACH, AscentLearner
 from torch_spahm.families._hyperparameters import declarations
 from torch_spahm.families._neighbours import some_rows
 from torch_spahm.families._support import Violation, first_violation, in_words
@@ -102,7 +102,13 @@ class ExponentialFamily(Family):
                 f"{type(self).__name__}: expected a finite log marginal at {guess}. "
                 "Check the hyperparameters, `support` and `log_normalizer`."
             )
-        return AscentLearner(atoms, owners, free, guess._moved) if free else Learner([guess])
+        if not free:
+            return Learner([guess])
+        return AscentLearner(atoms, owners, free, guess._moved, self._reach_upwards(atoms))
+
+    def _reach_upwards(self, atoms: Tensor) -> float:
+        """Return the log of the most by which a positive hyperparameter may exceed its guess."""
+        return REACH
 
     def _guessed(self, atoms: Tensor) -> Self:
         """Return this family with every hyperparameter set, at full shape, beside the atoms."""
