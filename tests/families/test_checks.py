@@ -77,6 +77,11 @@ def test_a_bad_argument_is_named(kind, arguments, message):
         fuse([[[0, 0, 1]]], family=kind(**arguments))
 
 
+def test_covariances_too_large_to_hold_are_refused():
+    with pytest.raises(InputError, match="2 atoms of width 100,000 need more than the limit"):
+        fuse([[[0] * 100_000], [[1] * 100_000]], family=NormalInverseWishart())
+
+
 def test_mistakes_in_a_new_family_are_explained():
     class Unsummed(ExponentialFamily):
         def log_normalizer(self, count, total):

@@ -12,6 +12,7 @@ from tests.families.cases import SOURCES, USER_FAMILIES
 from tests.families.integrals import INTEGRALS
 from torch_spahm import Fusion, InputError, families, fuse
 from torch_spahm.families import Family
+from torch_spahm.families.monte_carlo import _sobol
 
 every_source = pytest.mark.parametrize("name", SOURCES)
 
@@ -65,6 +66,17 @@ def test_recovers_atoms_drawn_from_the_family(name, device):
     if name == "counts":
         local_atoms /= local_atoms.sum(1, keepdims=True)
     assert fused_error < 0.5 * np.square(local_atoms - expected[truth]).mean()
+
+
+@every_source
+def test_no_tensor_strays_to_the_default_device(name, device):
+    local = SOURCES[name].draw(clients=3, atoms=4)[0]
+    _sobol.cache_clear()
+    with torch.device("meta"):
+        fusion = fuse(local, family=SOURCES[name].family, device=device)
+        matched = fusion.match(local[0])
+    assert fusion.atoms.isfinite().all()
+    assert matched.device.type == fusion.atoms.device.type == device.type
 
 
 @every_source

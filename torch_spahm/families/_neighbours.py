@@ -16,9 +16,8 @@ def nearest_pairs(points: Tensor, owners: Tensor) -> Tensor:
     """
     probes, others = some_rows(points, _NUM_PROBES), some_rows(points, _NUM_CANDIDATES)
     distances = torch.cdist(points[probes], points[others])
-    least, nearest = distances.masked_fill_(owners[probes, None] == owners[others], torch.inf).min(
-        1
-    )
+    distances.masked_fill_(owners[probes, None] == owners[others], torch.inf)
+    least, nearest = distances.min(1)
     order = least.argsort(stable=True)[: int(least.isfinite().sum())]
     return torch.stack([probes, others[nearest]], dim=1)[order]
 

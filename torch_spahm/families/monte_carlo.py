@@ -73,5 +73,6 @@ class MonteCarloFamily(ExponentialFamily):
 @lru_cache(maxsize=8)
 def _sobol(size: int, width: int) -> Tensor:
     """Return Sobol points, moved to the middles of their cells. Saved fusions rely on them."""
-    points = torch.quasirandom.SobolEngine(width).draw(size, dtype=torch.float64)
+    with torch.device("cpu"):  # the engine runs nowhere else
+        points = torch.quasirandom.SobolEngine(width).draw(size, dtype=torch.float64)
     return points + 0.5 / 2 ** math.ceil(math.log2(size))

@@ -14,6 +14,7 @@ from torch_spahm.families._hyperparameters import Declaration
 from torch_spahm.families.exponential import ExponentialFamily, unpack
 
 _LOG_PI = math.log(math.pi)
+_MAX_STATISTICS = 2**28
 
 
 class Posterior(NamedTuple):
@@ -55,7 +56,13 @@ class NormalInverseWishart(ExponentialFamily):
             )
 
     def guess(self, atoms: Tensor) -> Mapping[str, Tensor | float]:
-        columns, width = _scales.Columns.of(atoms), atoms.shape[1]
+        num_atoms, width = atoms.shape
+        if num_atoms * width * (width + 3) // 2 > _MAX_STATISTICS:
+            raise InputError(
+                f"NormalInverseWishart: the covariances of {num_atoms:,} atoms of width {width:,} "
+                f"need more than the limit of {_MAX_STATISTICS:,} values. Use Gaussian."
+            )
+        columns = _scales.Columns.of(atoms)
         freedom = 2.0 * width + 2 if self.degrees_of_freedom is None else self.degrees_of_freedom
         if freedom <= width - 1:
             raise InputError(
@@ -112,7 +119,8 @@ class NormalInverseWishart(ExponentialFamily):
         width = (math.isqrt(9 + 8 * total.shape[-1]) - 3) // 2
         rows, columns = torch.triu_indices(width, width, device=total.device)
         places = rows.new_empty(width, width)
-        places[rows, columns] = places[columns, rows] = width + torch.arange(len(rows)).to(rows)
+        numbers = torch.arange(width, width + len(rows), device=total.device)
+        places[rows, columns] = places[columns, rows] = numbers
         prior = self.scale if self.scale.ndim == 2 else self.scale.expand(width).diag()
         precision, first = self.mean_precision + count, total[..., :width]
         offset = first / precision

@@ -43,9 +43,8 @@ class Product(Family):
 
     def log_predictive(self, atoms: Tensor, blocks: Tensor) -> Tensor:
         parts = zip(self._split(atoms), self._split(blocks), strict=True)
-        return torch.stack([family.log_predictive(x, own) for (family, x), (_, own) in parts]).sum(
-            0
-        )
+        terms = [family.log_predictive(x, own) for (family, x), (_, own) in parts]
+        return torch.stack(terms).sum(0)
 
     def estimate(self, blocks: Tensor) -> Tensor:
         return torch.cat([family.estimate(own) for family, own in self._split(blocks)], dim=-1)
