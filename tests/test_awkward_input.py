@@ -1,6 +1,8 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from scipy.sparse import csr_array
 
 from benchmarks.problems import simulated
 from tests.oracles import grouping
@@ -108,12 +110,18 @@ def test_a_far_atom_that_two_clients_hold_is_matched():
         ([[[1, 2]], [], [[1, 2], [3, np.nan]]], "Client 2, row 1, column 1.*NaN"),
         ([[[np.inf, 2]], [[1, 2]]], "Client 0, row 0, column 0.*inf"),
         ([[[1e200]]], "Client 0, row 0.*within"),
+        ([[[10**400]]], "Client 0, row 0.*within"),
         ([[], [[1, 2]], [[1, 2, 3]]], "Client 2.*width 2, as client 1.*width 3"),
         ([[[1, 2], [3]]], "Client 0, row 1.*width 2"),
         ([[1, 2]], r"Client 0.*shape \(2,\)"),
         ([np.empty((3, 0))], r"Client 0.*shape \(3, 0\)"),
         ([[["a"]]], "Client 0.*real numbers"),
         ([[[1]], None], "Client 1.*real numbers"),
+        ([[[1, 2], [3, None]]], "Client 0, row 1, column 1.*got None"),
+        ([pd.DataFrame({"x": [1], "name": ["a"]})], "Client 0, row 0, column 1.*got 'a'"),
+        ([[np.array(1.0), np.array(2.0)]], r"Client 0.*shape \(2,\)"),
+        ([csr_array([[1j]])], "Client 0.*real numbers"),
+        ([csr_array((2, 10**12))], "Client 0.*limit"),
         ([torch.ones(1, 1) * 1j], "Client 0.*real numbers"),
         ([np.ma.masked_equal([[1, 2]], 2)], "Client 0.*masked"),
         ([np.broadcast_to(0, (10**12, 2))], "Client 0.*limit"),
@@ -137,11 +145,30 @@ def test_bad_atoms_are_refused_with_the_cause(local_atoms, message):
         {"max_iterations": 0},
         {"device": "gpu"},
         {"device": "meta"},
+        {"device": "cuda:99"},
     ],
 )
 def test_bad_options_are_refused_by_name(option):
     with pytest.raises((InputError, TypeError), match=next(iter(option))):
         fuse(ATOMS, **option)
+
+
+@pytest.mark.parametrize("wrap", [csr_array, lambda atoms: pd.DataFrame(atoms).convert_dtypes()])
+def test_sparse_matrices_and_nullable_data_frames(wrap):
+    assert fuse([wrap(atoms) for atoms in ATOMS]).atoms.equal(fuse(ATOMS).atoms)
+
+
+def test_data_frames_with_their_columns_in_another_order_are_refused():
+    frame = pd.DataFrame({"x": [0, 10], "y": [5, -5]})
+    with pytest.raises(InputError, match=r"Client 2: expected the columns \['x', 'y'\]"):
+        fuse([frame, frame, frame[["y", "x"]]])
+    assert fuse([frame, frame.set_axis(["a", "b"], axis=1)]).counts.tolist() == [2, 2]
+
+
+def test_a_constant_column_stays_constant_across_precisions(device):
+    wide = [np.c_[atoms, np.full(len(atoms), 0.1)] for atoms in ATOMS]
+    mixed = [atoms.astype("f4" if client % 2 else "f8") for client, atoms in enumerate(wide)]
+    assert grouping(fuse(mixed, device=device).assignments) == grouping(PROBLEM.truth)
 
 
 def test_a_mapping_of_clients_is_refused():

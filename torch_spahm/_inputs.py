@@ -1,11 +1,14 @@
 """Turning what the user passed into checked float64 tensors."""
 
 import math
+import reprlib
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import issparse
 from torch import Tensor
 
 from torch_spahm.errors import InputError
@@ -24,8 +27,10 @@ def read_clients(local_atoms: Iterable[Any]) -> list[Tensor]:
             "Expected a sequence with one (atoms, columns) array for each client, "
             f"got {type(local_atoms).__name__}."
         )
-    given, values = [], 0
+    given, names, values = [], {}, 0
     for index, atoms in enumerate(local_atoms):
+        if hasattr(atoms, "columns") and len(atoms):
+            names[index] = list(atoms.columns)
         given.append(_table(atoms, f"Client {index}"))
         values += math.prod(given[-1].shape)
         if index == MAX_CLIENTS or values > MAX_VALUES:
@@ -36,6 +41,7 @@ def read_clients(local_atoms: Iterable[Any]) -> list[Tensor]:
     clients = [_as_tensor(atoms) for atoms in given]
     if not clients:
         raise InputError("Expected at least one client, got no clients.")
+    _check_column_order(names)
 
     widths = [(index, atoms.shape[1]) for index, atoms in enumerate(clients) if len(atoms)]
     first, width = widths[0] if widths else (0, max(atoms.shape[1] for atoms in clients))
@@ -48,14 +54,26 @@ def read_clients(local_atoms: Iterable[Any]) -> list[Tensor]:
     return [atoms if len(atoms) else atoms.reshape(0, width) for atoms in clients]
 
 
+def _check_column_order(names: dict[int, list[Any]]) -> None:
+    """Refuse data frames, by client, that have the same columns in different orders."""
+    first: dict[frozenset[Any], int] = {}
+    for index, own in names.items():
+        other = first.setdefault(frozenset(own), index)
+        if own != names[other]:
+            raise InputError(
+                f"Client {index}: expected the columns {names[other]}, as client {other} has, "
+                f"got {own}. Columns are compared by position, so put them in one order."
+            )
+
+
 def read_atoms(atoms: Any, who: str) -> Tensor:
     """Return one client's atoms as an (L_j, D) tensor. Errors start with `who`."""
     return _as_tensor(_table(atoms, who))
 
 
-def _table(atoms: Any, who: str) -> Tensor | np.ndarray:
-    """Check the shape and the type, without copying an array or a tensor."""
-    if not isinstance(atoms, Tensor):
+def _table(atoms: Any, who: str) -> Any:
+    """Check the shape and the type, without copying a tensor, an array or a sparse matrix."""
+    if not isinstance(atoms, Tensor) and not issparse(atoms):
         atoms = _as_array(atoms, who)
     shape = tuple(atoms.shape)
     if shape == (0,):
@@ -70,14 +88,16 @@ def _table(atoms: Any, who: str) -> Tensor | np.ndarray:
             f"{who}: got shape {shape}, over the limit of {MAX_ATOMS_PER_CLIENT:,} atoms a client "
             f"and {MAX_VALUES:,} values in all."
         )
-    if isinstance(atoms, Tensor) and atoms.is_complex():
+    if atoms.is_complex() if isinstance(atoms, Tensor) else atoms.dtype.kind == "c":
         raise InputError(f"{who}: expected real numbers, got {atoms.dtype}.")
     return atoms
 
 
-def _as_tensor(atoms: Tensor | np.ndarray) -> Tensor:
+def _as_tensor(atoms: Any) -> Tensor:
     if isinstance(atoms, Tensor):
         return atoms.detach().to_dense()
+    if issparse(atoms):
+        atoms = atoms.toarray()
     dtype = np.float32 if atoms.dtype.kind == "f" and atoms.itemsize <= 4 else np.float64
     return torch.from_numpy(np.require(atoms, dtype, ["C", "W"]))
 
@@ -85,7 +105,8 @@ def _as_tensor(atoms: Tensor | np.ndarray) -> Tensor:
 def _as_array(atoms: Any, who: str) -> np.ndarray:
     if isinstance(atoms, list | tuple):
         atoms = [row.tolist() if isinstance(row, Tensor) else row for row in atoms]
-        widths = [len(row) for row in atoms if isinstance(row, list | tuple | np.ndarray)]
+        rows = (row for row in atoms if isinstance(row, list | tuple | np.ndarray))
+        widths = [len(row) for row in rows if getattr(row, "shape", None) != ()]
         for row, width in enumerate(widths):
             if width != widths[0]:
                 raise InputError(
@@ -97,14 +118,31 @@ def _as_array(atoms: Any, who: str) -> np.ndarray:
         array = np.asarray(atoms)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{who}: expected a table of numbers: {error}") from error
-    if array.dtype.kind not in "biuf":
+    if array.dtype == object:
+        _check_cells(array, who)
+    elif array.dtype.kind not in "biuf":
         raise InputError(f"{who}: expected real numbers, got dtype {array.dtype}.")
     return array
 
 
+def _check_cells(objects: np.ndarray, who: str) -> None:
+    """Name the first cell that is no number. A data frame of mixed types yields such arrays."""
+    if objects.size > MAX_VALUES:
+        return  # refused by its shape
+    for place, cell in np.ndenumerate(objects):
+        is_number: bool = isinstance(cell, Real | np.bool_)
+        if not (is_number and abs(cell) <= MAX_MAGNITUDE):
+            where = ", row {}, column {}".format(*place) if objects.ndim == 2 else ""
+            raise InputError(
+                f"{who}{where}: expected real numbers within ±{MAX_MAGNITUDE}, "
+                f"got {reprlib.repr(cell)}."
+            )
+
+
 def stack(clients: list[Tensor], device: torch.device, who: str = "Client {}") -> Tensor:
     """Return all atoms as one finite float64 table, (N, D), on `device`."""
-    atoms = torch.cat([atoms.to(device, torch.float64) for atoms in clients])
+    # Moved first and widened after, as not every device has float64.
+    atoms = torch.cat([atoms.to(device).double() for atoms in clients])
     if atoms.numel() and not atoms.abs().max() <= MAX_MAGNITUDE:
         row, column = (~(atoms.abs() <= MAX_MAGNITUDE)).nonzero()[0].tolist()
         value = atoms[row, column].item()
@@ -112,7 +150,24 @@ def stack(clients: list[Tensor], device: torch.device, who: str = "Client {}") -
             f"{locate(clients, row, who)}, column {column}: expected a finite number within "
             f"±{MAX_MAGNITUDE}, got {'NaN' if np.isnan(value) else value}."
         )
+    _unround_constants(atoms, clients)
     return atoms
+
+
+def _unround_constants(atoms: Tensor, clients: list[Tensor]) -> None:
+    """Keep a column constant, in place, though some clients hold it rounded to float32.
+
+    The search ignores units, so it would take the rounding for a gulf between the two groups.
+    """
+    rounded = [own.dtype == torch.float32 for own in clients]
+    if all(rounded) or not any(rounded):
+        return
+    rows = torch.from_numpy(np.repeat(rounded, [len(own) for own in clients])).to(atoms.device)
+    if rows.any() and not rows.all():
+        exact = atoms[~rows][0]
+        expected = torch.where(rows.unsqueeze(1), exact.float().double(), exact)
+        constant = (atoms == expected).all(0)
+        atoms[:, constant] = exact[constant]
 
 
 def check_support(
@@ -141,12 +196,14 @@ def working_device(clients: list[Tensor], device: torch.device | str | None) -> 
         device = found.pop()
     try:
         device = torch.device(device)
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         raise InputError(f"Expected a device such as 'cpu' or 'cuda', got {device!r}.") from error
     if device.type not in ("cpu", "cuda"):
         raise InputError(f"Expected a CPU or CUDA device, got {device}. Pass device='cpu'.")
     if device.type == "cuda" and not torch.cuda.is_available():
         raise InputError("Got device 'cuda', but PyTorch finds no GPU. Pass device='cpu'.")
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(f"Expected a device from cuda:0 to cuda:{count - 1}, got {device}.")
     return device
 
 
