@@ -62,3 +62,14 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         interrupted(tmp_path / "file")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_the_longest_file_name_can_be_written(tmp_path):
+    write_tensors(tmp_path / ("x" * 255), "fusion", 1, {}, {})
+    assert [path.name for path in tmp_path.iterdir()] == ["x" * 255]
+
+
+def test_a_folder_is_refused_by_its_own_name(tmp_path):
+    with pytest.raises(IsADirectoryError) as caught:
+        write_tensors(tmp_path, "fusion", 1, {}, {})
+    assert caught.value.filename == str(tmp_path)

@@ -1,5 +1,6 @@
 """Files that are written whole or not at all, and versioned tensor files without pickle."""
 
+import errno
 import hashlib
 import json
 import os
@@ -23,8 +24,11 @@ PathLike = str | os.PathLike[str]
 def atomic_path(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path, with the same suffix, that replaces `path` if the block succeeds."""
     target = Path(path)
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(target))
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".partial-{uuid.uuid4().hex[:8]}-{target.name}")
+    # Only the name's end is kept, or the prefix could take it past the file system's limit.
+    scratch = target.with_name(f".partial-{uuid.uuid4().hex[:8]}-{target.name[-50:]}")
     try:
         yield scratch
         with scratch.open("rb+") as written:
