@@ -64,7 +64,7 @@ def noaa(
     ] = 300,
     learning_steps: Annotated[
         int, Option(min=0, metavar="N", help="Steps of joint training after the exact sums.")
-    ] = 30,
+    ] = 50,
     engine: Engine = "embedded",
     seed: Seed = 0,
     repeats: Repeats = 1,

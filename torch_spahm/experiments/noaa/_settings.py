@@ -36,7 +36,7 @@ class Settings:
     lag: bool = True
     engine: Engine = "embedded"
     max_inducing: int = 300
-    learning_steps: int = 30
+    learning_steps: int = 50
     learning_rows: int = 2000
     test_rows: int = 10_000
     local_iterations: int = 200
