@@ -78,7 +78,7 @@ class LDAAggregator(Aggregator):
         used = [topics[mask] for topics, mask in zip(uploads, in_use, strict=True)]
         # Raw counts would be too sure of themselves: copies differ by more than sampling noise.
         shares = [topics / topics.sum(1, keepdim=True) for topics in used]
-        family = self.family or _dirichlet_for(torch.cat(shares))
+        family = self.family or DirichletMultinomial()
         fusion = fuse(shares, family=family, prior=self.prior, seed=self.seed)
         totals = used[0].new_zeros(len(fusion.counts), int(state["width"]))
         totals.index_add_(0, torch.cat(fusion.assignments), torch.cat(used))
@@ -89,13 +89,3 @@ class LDAAggregator(Aggregator):
         priors = torch.stack([reply["priors"].double() for reply in replies]).quantile(0.5, dim=0)
         fused = {"atoms": totals, "counts": fusion.counts, "priors": priors}
         return Aggregate({**state, **fused}, assignments)
-
-
-def _dirichlet_for(shares: Tensor) -> DirichletMultinomial:
-    """Fix the concentration at its moment estimate, and leave the draws to be estimated.
-
-    With fewer draws than words most counts are small fractions, smoother than any real draws. A
-    fitted concentration would then grow without bound, and no topics would match.
-    """
-    concentration = DirichletMultinomial().guess(shares)["concentration"]
-    return DirichletMultinomial(concentration=torch.as_tensor(concentration))
