@@ -122,3 +122,16 @@ def test_lines_without_numbers_are_dropped_aloud(read):
 def test_any_content_is_read_soundly_or_refused_clearly(read, content):
     with warnings.catch_warnings(action="ignore", category=UserWarning), suppress(InputError):
         assert np.isfinite(read(content).to_numpy(dtype=float)).all()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        pytest.param("# a b\n1.5 2.5\n9 -4\n", id="numpy.savetxt"),
+        pytest.param("# a,b\n1.5,2.5\n9,-4\n", id="numpy.savetxt with commas"),
+        pytest.param('"a" "b"\n"1" 1.5 2.5\n"2" 9 -4\n', id="R's write.table"),
+    ],
+)
+def test_headers_as_other_tools_write_them(text, tmp_path):
+    (tmp_path / "table.txt").write_text(text)
+    assert read_numbers(tmp_path / "table.txt").to_dict("list") == {"a": [1.5, 9], "b": [2.5, -4]}

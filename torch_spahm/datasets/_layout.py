@@ -43,6 +43,7 @@ def layout_by_names(lines: Sequence[str], known: Collection[str]) -> Layout:
 
 def layout_by_numbers(lines: Sequence[str], header: bool | None, decimal: str | None) -> Layout:
     """Find a block of numbers, and its header if it has one. `header` overrides the guess."""
+    lines = [re.sub(r"^# (?=[^0-9+.-])", "", line) for line in lines]  # NumPy's header mark
     splits = _splits(lines)
     if len(splits) > 1 and _is_one_column_with_commas(lines, decimal):
         splits = {";": splits[";"]}
@@ -60,6 +61,8 @@ def layout_by_numbers(lines: Sequence[str], header: bool | None, decimal: str | 
         if len(_filled(rows[start])) >= usual:
             break
         start += 1
+    if start and _has_unnamed_row_numbers(rows[start - 1], rows[start:]):
+        rows[start - 1].insert(0, "")
     above = [at for at in range(start) if len(_filled(rows[at])) + (rows[at][:1] == [""]) >= usual]
     if header is not False:
         labels = rows[start][0] == "" and _is_range(rows[start][1:])  # as pandas writes them
@@ -69,6 +72,13 @@ def layout_by_numbers(lines: Sequence[str], header: bool | None, decimal: str | 
     distinct = [at for at in above if len(set(_filled(rows[at]))) == len(_filled(rows[at]))]
     names = max(reversed(distinct or above), key=lambda at: len(_filled(rows[at])), default=None)
     return _layout(separator, rows, names, start if names is None else names + 1)
+
+
+def _has_unnamed_row_numbers(names: list[str], data: Rows) -> bool:
+    """Whether rows numbered from 1 stand under a header one name short, as R writes them."""
+    numbers = [row[0] for row in data if any(row)]
+    counting = numbers == [str(number + 1) for number in range(len(numbers))]
+    return counting and len(names) == len(data[0]) - 1 > 1 and all(map(_is_word, names))
 
 
 def _is_one_column_with_commas(lines: Sequence[str], decimal: str | None) -> bool:
