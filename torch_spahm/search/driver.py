@@ -43,29 +43,40 @@ class Search:
             if self._unless_chance(state) is state:
                 return state, converged
 
-        pilot, disputed = self._pilot()
+        pilot, settled, disputed = self._pilot()
         clearly_shared = self._unless_chance(pilot) is pilot
-        state, converged = self._climb(extend(pilot, self.clients, growth=2))
+        if settled and len(pilot.clients) == len(self.clients):
+            state = dissolve(split(pilot))  # the only moves that the pilot has not tried
+            state, converged = (pilot, True) if state is pilot else self._climb(state)
+        else:
+            state, converged = self._climb(extend(pilot, self.clients, growth=2))
         if converged and ((disputed and clearly_shared) or len(state.labels) <= _SMALL_PROBLEM):
             state, converged = self._escape(state)
         if clearly_shared or (chosen := self._unless_chance(state)) is state:
             return state, converged
         return chosen, True
 
-    def _pilot(self) -> tuple[State, bool]:
-        """Try each start on the first clients. Return the best, and whether the starts disagree."""
+    def _pilot(self) -> tuple[State, bool, bool]:
+        """Try the starts on the first clients.
+
+        Returns the best state, whether its climb ended, and whether the starts disagree.
+        """
         size = max(_PILOT_CLIENTS, int(np.searchsorted(self.clients.offsets, _PILOT_ATOMS)))
         clients = self.clients.between(0, min(size, len(self.clients)))
         found: list[State] = []
+        settled = True
         for family in self.learner.starts:
-            state = self._place(clients, family)
-            state, _ = self._climb(state, last_resorts=(), known=found)
+            placed = self._place(clients, family)
+            state, ended = self._climb(placed, last_resorts=(), known=found)
+            settled &= ended
             if any(state is earlier for earlier in found):
                 break
             found.append(state)
+            if _is_clear_cut(placed, state):
+                break
         best = max(found, key=lambda state: state.log_joint)
         dispute = max(np.mean(state.leaders != best.leaders) for state in found)
-        return best, bool(dispute > _DISPUTED_SHARE)
+        return best, settled, bool(dispute > _DISPUTED_SHARE)
 
     def _climb(
         self,
@@ -129,3 +140,11 @@ class Search:
         apart = self._state(state.clients, np.arange(len(state.labels)))
         apart = apart.refit(self.learner, self.given)
         return state if state.log_joint >= apart.log_joint + cost else apart
+
+
+def _is_clear_cut(placed: State, climbed: State) -> bool:
+    """Whether hundreds of atoms, mostly shared, were all placed beside their copies at once."""
+    num_atoms = len(placed.labels)
+    if num_atoms <= _SMALL_PROBLEM or 2 * len(climbed.counts) > num_atoms:
+        return False
+    return np.array_equal(climbed.labels, climbed.labels[placed.leaders])
