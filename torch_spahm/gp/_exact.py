@@ -21,7 +21,7 @@ from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._sums import Sums
 
 _FIRST_STEP, _LONGEST_STEP = 0.1, 0.5
-_GROW, _SHRINK = 1.2, 0.5
+_GROW, _SHRINK = 1.2, 0.7  # the usual 0.5 slows the points down too soon
 _LATEST = "_latest/"
 
 
