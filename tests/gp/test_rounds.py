@@ -128,9 +128,11 @@ def test_a_personal_model_is_corrected_at_home_and_shared_abroad(tmp_path):
     assert_close(moments(personal.predict(far)), moments(personal.shared.predict(far)), 1e-4)
 
 
-def test_a_version_1_personal_file_still_loads():
+def test_a_version_1_personal_file_still_loads_and_moves_to_a_device(device):
     loaded = gp.PersonalGP.load(Path(__file__).parent / "files" / "personal-gp-v1.safetensors")
     assert_close(loaded.predict(X).mean, m.curve(X), 0.25)
+    moved = loaded.to(device).predict(X.to(device)).mean
+    assert_close(moved.cpu(), loaded.predict(X).mean, 1e-8)
 
 
 @pytest.mark.parametrize("stage", ["match", "sums", "gradient"])

@@ -10,6 +10,7 @@ from torch_spahm.errors import InputError
 from torch_spahm.gp._fused import FusedGP, Predictor, write_fused
 from torch_spahm.gp._learner import fit_sparse_gp
 from torch_spahm.gp._linalg import cholesky, solve_lower
+from torch_spahm.gp._messages import on_device
 from torch_spahm.gp._models import open_model
 from torch_spahm.gp._rows import as_rows
 
@@ -61,6 +62,11 @@ class PersonalGP(Predictor):
         root = cholesky(centred.T @ centred / len(x) + torch.diag(1e-6 * spread + 1e-12))
         radius = solve_lower(root, centred.T).norm(dim=0).max()
         return cls(shared, corrections, {"centre": x.mean(0), "root": root, "radius": radius})
+
+    def to(self, device: torch.device | str) -> "PersonalGP":
+        """Return a copy that computes on `device`."""
+        corrections = [part.to(device) for part in self._corrections]
+        return PersonalGP(self.shared.to(device), corrections, on_device(self._region, device))
 
     def save(self, path: PathLike) -> None:
         """Write a versioned safetensors file, which includes the shared model."""
