@@ -9,14 +9,14 @@ import torch
 from tests.hmm.chains import CORNERS, gaussian_hmm
 from torch_spahm.errors import InputError
 from torch_spahm.hmm import FusedHMM, HMMAggregator, HMMClient, fuse_models
-from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
+from torch_spahm.strategies import Limits, SPAHMStrategy, client_app, simulate
 
 HELD = [[0, 1, 2], [3, 2], [1, 4, 3, 0]]
 MODELS = [gaussian_hmm(CORNERS[held], frames=100 * (j + 1)) for j, held in enumerate(HELD)]
 
 
-def federate(train, count, num_rounds=1, receive=None):
-    strategy = SPAHMStrategy(aggregator=HMMAggregator(), min_available_nodes=count)
+def federate(train, count, num_rounds=1, receive=None, **options):
+    strategy = SPAHMStrategy(aggregator=HMMAggregator(), min_available_nodes=count, **options)
     app = client_app(lambda c, s: train(c.node_config["partition-id"], s), receive=receive)
     return simulate(strategy, app, count, num_rounds=num_rounds)
 
@@ -25,6 +25,16 @@ def test_the_strategy_gives_what_plain_python_gives_and_leaves_out_another_width
     models = [*MODELS, gaussian_hmm(np.eye(3))]
     result = federate(lambda j, _: HMMClient(models[j]), 4)
     assert result.train_metrics_clientapp[1]["num-rejected"] == 1
+    fused = FusedHMM.from_arrays(result.arrays)
+    assert fused.score(CORNERS) == pytest.approx(fuse_models(MODELS).score(CORNERS), rel=1e-12)
+
+
+@pytest.mark.parametrize("shift", [1e29, 1e30, -1e30])
+def test_a_model_that_fails_only_beside_the_others_is_left_out(shift, caplog):
+    models = [*MODELS, gaussian_hmm(CORNERS[:2] + shift)]
+    result = federate(lambda j, _: HMMClient(models[j]), 4, limits=Limits(max_ratio=np.inf))
+    assert result.train_metrics_clientapp[1]["num-rejected"] == 1
+    assert "too far apart" in caplog.text
     fused = FusedHMM.from_arrays(result.arrays)
     assert fused.score(CORNERS) == pytest.approx(fuse_models(MODELS).score(CORNERS), rel=1e-12)
 

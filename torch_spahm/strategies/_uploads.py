@@ -18,6 +18,7 @@ from torch_spahm.strategies._wire import Limits, decode, read_client_id
 
 # How an error about a list of replies starts. The index means nothing to the reader of the log.
 _NAMED_REPLY = re.compile(r"^Client ([0-9]+)[,:] ")
+_MAX_REFERENCES = 5
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ def find_culprits(
     """Say whose uploads make the aggregation fail though they passed every check, and why.
 
     They are those that fail alone, or beside `precedent`. Failing any, an upload may be sound in
-    itself but unlike the rest, as counts are among probabilities: then the error names it.
+    itself but unlike the rest, as counts are among probabilities: then the error names it, or it is
+    in a minority that fails beside some other upload.
     """
 
     def failure(replies: Sequence[Arrays]) -> Exception | None:
@@ -109,14 +111,20 @@ def find_culprits(
             return error
         return None
 
+    def failing_beside(*others: Arrays) -> dict[int, str]:
+        errors = {node: failure([*others, upload.arrays]) for node, upload in uploads.items()}
+        return {node: _describe(error) for node, error in errors.items() if error}
+
     settled = [precedent] if precedent and stage == MATCH else []
-    errors = {node: failure([*settled, upload.arrays]) for node, upload in uploads.items()}
-    if culprits := {node: _describe(error) for node, error in errors.items() if error}:
+    if culprits := failing_beside(*settled):
         return culprits
     nodes = sorted(uploads, key=lambda node: uploads[node].digest)
     error = failure([uploads[node].arrays for node in nodes])
     if isinstance(error, InputError) and (named := _NAMED_REPLY.match(str(error))):
         return {node: _describe(error) for at, node in enumerate(nodes) if at == int(named[1])}
+    for reference in nodes[:_MAX_REFERENCES]:  # a faulty one fails beside the majority
+        if 0 < 2 * len(culprits := failing_beside(uploads[reference].arrays)) < len(nodes):
+            return culprits
     return {}
 
 
