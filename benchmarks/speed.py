@@ -16,17 +16,20 @@ from benchmarks.problems import Problem, simulated
 from torch_spahm import fuse
 
 SHAPES = [(20, 50, 50, 1), (100, 200, 50, 1), (50, 300, 8, 1, 1 / 6), (1000, 100, 16, 1)]
-ENOUGH_SECONDS = 2
+TURNS = 5
+TURN_SECONDS = 0.5
 
 
-def timed(run: Callable[[], list]) -> tuple[float, list]:
-    """Return the median time of as many runs as fill two seconds, and the result."""
-    times: list[float] = []
-    while sum(times) < ENOUGH_SECONDS:
-        start = time.perf_counter()
-        result = run()
-        times.append(time.perf_counter() - start)
-    return median(times), result
+def side_by_side(*runs: Callable[[], object]) -> list[float]:
+    """Return each run's median time. They take turns, so a machine's slow spells hit all alike."""
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(TURNS):
+        for run, own in zip(runs, times, strict=True):
+            deadline = time.perf_counter() + TURN_SECONDS
+            while (start := time.perf_counter()) < deadline:
+                run()
+                own.append(time.perf_counter() - start)
+    return [median(own) for own in times]
 
 
 def fewest_sweeps(peer: Peer, local_atoms: list[np.ndarray], final: list) -> int:
@@ -53,10 +56,13 @@ def main() -> None:
     for shape in SHAPES:
         problem = simulated(*shape)
         atoms = problem.local_atoms
-        peer_time, theirs = timed(partial(args.peer, atoms))
-        our_time, found = timed(partial(ours, atoms, args.device))
+        theirs, found = args.peer(atoms), ours(atoms, args.device)
         sweeps = fewest_sweeps(args.peer, atoms, theirs)
-        least_time, _ = timed(partial(args.peer, atoms, sweeps))
+        peer_time, our_time, least_time = side_by_side(
+            partial(args.peer, atoms),
+            partial(ours, atoms, args.device),
+            partial(args.peer, atoms, sweeps),
+        )
         ratios.append((peer_time / our_time, least_time / our_time))
         print(
             f"| {shape[:4]} | {peer_time:.2f} s | {our_time:.3f} s | {ratios[-1][0]:.0f} "
