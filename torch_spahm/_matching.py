@@ -15,12 +15,16 @@ from torch_spahm.search.state import State, open_blocks
 
 @dataclass(frozen=True)
 class Matching:
-    """The final state, the labels in the user's order, (N,), and the global atoms, (L, D)."""
+    """The final state, the labels in the user's order, (N,), and the global atoms, (L, D).
+
+    `tail_cost` is the log joint that was given up by widening the noise.
+    """
 
     state: State
     labels: Indices
     atoms: Tensor
     converged: bool
+    tail_cost: float
 
 
 def find_matching(
@@ -58,6 +62,10 @@ def find_matching(
     )
     search = Search(clients, learner, given, max_iterations, rng)
     found, converged = search.run(None if warm_labels is None else warm_labels[kept])
+    peak = found.log_joint
+    if converged:
+        found, converged = search.allow_for_tails(found)
+    tail_cost = max(0.0, peak - found.log_joint)
 
     family = learner.finish(found.family, found.blocks)
     labels = np.full(len(atoms), -1)
@@ -72,7 +80,7 @@ def find_matching(
     if outlier.any():
         # The prior was fitted without the outliers, so it has no say in where they are.
         estimates[send(labels[rows[outlier]], atoms)] = family._alone(take(atoms, rows[outlier]))
-    return Matching(state, labels, estimates, converged)
+    return Matching(state, labels, estimates, converged, tail_cost)
 
 
 def _most_shared_first(labels: Indices, canonical: Indices) -> Indices:

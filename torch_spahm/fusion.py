@@ -49,6 +49,7 @@ class Fusion:
     prior: BetaBernoulli
     _blocks: Tensor = field(repr=False)
     _width: int = field(repr=False)  # of the local atoms, which may have more columns than `atoms`
+    _tail_cost: float = field(default=0.0, repr=False)  # see `Matching`; it is not saved
 
     def __repr__(self) -> str:
         return (
@@ -188,6 +189,7 @@ def fuse(
         prior=BetaBernoulli(concentration=state.prior.concentration, mass=state.prior.mass),
         _blocks=state.blocks,
         _width=atoms.shape[1],
+        _tail_cost=found.tail_cost,
     )
 
 

@@ -1,6 +1,7 @@
 """EM for the Gaussian family's hyperparameters, above floors set by the data's own scales."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch_spahm.families import _scales
 from torch_spahm.families._gaussian_maths import CentredGaussian
 from torch_spahm.families._gaussian_weighted import WeightedGaussian
+from torch_spahm.families._tails import noise_factor
 from torch_spahm.families.base import Family, Learner
 
 _MAX_STEPS = 8
@@ -19,7 +21,7 @@ _PRIOR_FLOOR = 0.05
 class GaussianLearner(Learner):
     """Learns whichever of the mean and the two variances, each (D,), is None.
 
-    Floors, unlike a prior, leave the log joint as the one objective that every step raises.
+    Floors, unlike a prior, leave the log joint as the one objective that a climb raises.
     """
 
     def __init__(
@@ -90,6 +92,19 @@ class GaussianLearner(Learner):
             if (torch.cat([prior, noise]) / before).sub_(1).abs_().max() < _TOLERANCE:
                 break
         return type(family)(family.origin, offset, prior, noise)
+
+    def widened(
+        self, family: Family, statistics: Tensor, blocks: Tensor, labels: Tensor
+    ) -> Learner | None:
+        assert isinstance(family, CentredGaussian)
+        if not self._learns_noise:
+            return None
+        if (factor := noise_factor(family, statistics, blocks, labels)) == 1:
+            return None
+        wider = copy(self)
+        wider._noise_floor = self._noise_floor.maximum(factor * family.noise_variance)
+        wider.starts = [replace(family, noise_variance=wider._noise_floor)]
+        return wider
 
     def finish(self, family: Family, blocks: Tensor) -> Family:
         assert isinstance(family, CentredGaussian)

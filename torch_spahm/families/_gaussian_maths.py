@@ -56,6 +56,10 @@ class CentredGaussian(Family):
         weight = (count + ratio).reciprocal_()
         return (total + ratio * self.offset).mul_(weight), weight.mul_(self.noise_variance)
 
+    def unpack(self, statistics: Tensor) -> tuple[Tensor, Tensor]:
+        """Return single atoms' weights, (N, 1), and their values from the origin, (N, D)."""
+        return statistics[:, :1], statistics[:, 1 : 1 + len(self.origin)]
+
     def moments(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return each block's weight, (..., 1), its average and its scatter, both (..., D)."""
         width = len(self.origin)

@@ -38,6 +38,10 @@ class WeightedGaussian(CentredGaussian):
     def posterior(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         return super().posterior(blocks[..., 2:])
 
+    def unpack(self, statistics: Tensor) -> tuple[Tensor, Tensor]:
+        weight, total = super().unpack(statistics[:, 2:])
+        return weight, total / weight
+
     def moments(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         width = len(self.origin)
         weight, total, squares = blocks[..., 2:].split([1, width, width], dim=-1)

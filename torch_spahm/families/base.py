@@ -76,6 +76,15 @@ class Learner:
         """Fit the blocks, (L, S), from `family`. The search keeps the better of the two."""
         return family
 
+    def widened(
+        self, family: Family, statistics: Tensor, blocks: Tensor, labels: Tensor
+    ) -> "Learner | None":
+        """Return a learner that allows more noise, if the copies stray more than `family` explains.
+
+        The atoms' `statistics`, (N, S), were summed into `blocks`, (L, S), by `labels`, (N,).
+        """
+        return None
+
     def finish(self, family: Family, blocks: Tensor) -> Family:
         """Return the family to report for the final blocks, (L, S)."""
         return family

@@ -26,7 +26,8 @@ class Gaussian(Family):
 
     The mean and the variances are each a number or one value a column, (D,). One left as None is
     learned for each column, so the columns need not share units. A fusion's `family` has all three
-    as tensors.
+    as tensors. If the copies' noise is heavy-tailed or correlated, the learned `noise_variance` is
+    made wider than theirs, so that they still match.
 
     Attributes:
         mean: μ0, the centre of the global atoms.

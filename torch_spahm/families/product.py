@@ -1,6 +1,7 @@
 """Atoms whose columns are of several kinds."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -96,7 +97,7 @@ class _ProductLearner(Learner):
     def __init__(
         self, product: Product, learners: Sequence[Learner], atoms: Tensor, owners: Tensor
     ) -> None:
-        self._learners = learners
+        self._learners = list(learners)
         separate = product._with([learner.starts[0] for learner in learners])
         # Within a few columns, strangers lie closer than copies do. Neighbours in all are copies.
         starts = [
@@ -110,6 +111,20 @@ class _ProductLearner(Learner):
         assert isinstance(family, Product)
         parts = zip(self._learners, family._split(blocks), strict=True)
         return family._with([learner.fit(*part) for learner, part in parts])
+
+    def widened(
+        self, family: Family, statistics: Tensor, blocks: Tensor, labels: Tensor
+    ) -> Learner | None:
+        assert isinstance(family, Product)
+        wider = copy(self)
+        wider._learners, families = [], []
+        parts = zip(self._learners, family._split(statistics), family._split(blocks), strict=True)
+        for learner, (part, own_statistics), (_, own_blocks) in parts:
+            found = learner.widened(part, own_statistics, own_blocks, labels)
+            wider._learners.append(found or learner)
+            families.append(found.starts[0] if found else part)
+        wider.starts = [family._with(families)]
+        return None if wider._learners == self._learners else wider
 
     def finish(self, family: Family, blocks: Tensor) -> Family:
         assert isinstance(family, Product)

@@ -34,7 +34,9 @@ def match(
         means, within = [mean[:, varies] for mean in means], within[varies]
 
     best = fuse(means, prior=prior, seed=seed)
-    score = best.log_joint - len(within)  # Akaike's price for learning each column's noise
+    # Rivals make no allowance for heavy tails, so the comparison is from before that. Each learned
+    # noise variance has Akaike's price.
+    score = best.log_joint + best._tail_cost - len(within)
     for share in _NOISE_SHARES if (within > 1e-100).all() else ():
         rival = fuse(means, family=Gaussian(noise_variance=share * within), prior=prior, seed=seed)
         if rival.log_joint > score:

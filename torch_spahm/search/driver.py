@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from torch_spahm.families.base import Family, Learner
 from torch_spahm.prior import BetaBernoulli, BlockPrior
-from torch_spahm.search.clients import Clients, Indices
+from torch_spahm.search.clients import Clients, Indices, send
 from torch_spahm.search.combine import combine
 from torch_spahm.search.dissolve import dissolve
 from torch_spahm.search.merge import merge
@@ -55,6 +55,19 @@ class Search:
         if clearly_shared or (chosen := self._unless_chance(state)) is state:
             return state, converged
         return chosen, True
+
+    def allow_for_tails(self, state: State) -> tuple[State, bool]:
+        """Climb again with as much noise as the copies call for, if that joins any blocks.
+
+        Only once: wrong joins would look like still heavier tails, and so feed on themselves.
+        """
+        labels = send(state.labels, state.blocks)
+        learner = self.learner.widened(state.family, self.clients.statistics, state.blocks, labels)
+        if learner is None:
+            return state, True
+        wider = replace(self, learner=learner)
+        joined, converged = wider._climb(replace(state, family=learner.starts[0]))
+        return (joined, converged) if len(joined.counts) < len(state.counts) else (state, True)
 
     def _pilot(self) -> tuple[State, bool, bool]:
         """Try the starts on the first clients.
