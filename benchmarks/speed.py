@@ -16,7 +16,7 @@ from benchmarks.problems import Problem, simulated
 from torch_spahm import fuse
 
 SHAPES = [(20, 50, 50, 1), (100, 200, 50, 1), (50, 300, 8, 1, 1 / 6), (1000, 100, 16, 1)]
-TURNS = 5
+TURNS = 3
 TURN_SECONDS = 0.5
 
 

@@ -120,6 +120,14 @@ def test_inputs_and_global_random_state_are_left_alone():
     assert all(map(torch.equal, local_atoms, copies))
 
 
+def test_the_result_can_take_part_in_autograd():
+    fusion = fuse(simulated(5, 6, 3, 0.5).local_atoms)
+    family = fusion.family
+    learned = [family.mean, family.prior_variance, family.noise_variance]
+    for tensor in [fusion.atoms, fusion.counts, *fusion.assignments, *learned]:
+        assert not tensor.is_inference()
+
+
 def test_no_tensor_strays_to_the_default_device(device):
     local_atoms = [*class_means("digits", 20, 3, 6).local_atoms, np.full((1, 64), 1e6), []]
     expected = fuse(local_atoms, device=device)

@@ -1,8 +1,10 @@
 """From checked atoms to their labels: all that happens around the search."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from torch_spahm.families import Family
@@ -61,10 +63,12 @@ def find_matching(
         learner.starts[0].statistics(take(atoms, kept)), with_empty_clients(kept_sizes)
     )
     search = Search(clients, learner, given, max_iterations, rng)
-    found, converged = search.run(None if warm_labels is None else warm_labels[kept])
-    peak = found.log_joint
-    if converged:
-        found, converged = search.allow_for_tails(found)
+    # Autograd's bookkeeping is up to a tenth of a small search's time.
+    with nullcontext() if learner.may_use_autograd else torch.inference_mode():
+        found, converged = search.run(None if warm_labels is None else warm_labels[kept])
+        peak = found.log_joint
+        if converged:
+            found, converged = search.allow_for_tails(found)
     tail_cost = max(0.0, peak - found.log_joint)
 
     family = learner.finish(found.family, found.blocks)

@@ -69,3 +69,13 @@ def test_combine_takes_the_better_part_of_each():
     both = combine(first, second)
     assert oracles.grouping(assignments_of(both)) == [[0, 1]] * 3
     assert combine(both, first) is both
+
+
+@pytest.mark.parametrize("pairs_per_atom", [0, 64], ids=["sorted", "tabulated"])
+def test_seats_are_found_either_way(pairs_per_atom, monkeypatch):
+    monkeypatch.setattr("torch_spahm.search.state._PAIRS_PER_ATOM", pairs_per_atom)
+    state = state_of(*random_problem(0, clients=6, most=4))
+    owners, blocks = np.indices((6, len(state.counts))).reshape(2, -1)
+    held = assignments_of(state)
+    expected = [block in held[owner] for owner, block in zip(owners, blocks, strict=True)]
+    assert state.is_seated(owners, blocks).tolist() == expected

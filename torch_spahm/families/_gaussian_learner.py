@@ -24,6 +24,8 @@ class GaussianLearner(Learner):
     Floors, unlike a prior, leave the log joint as the one objective that a climb raises.
     """
 
+    may_use_autograd = False
+
     def __init__(
         self,
         atoms: Tensor,

@@ -66,7 +66,10 @@ class Learner:
         starts: Complete families to search from. All have the same statistics.
         num_noise_parameters: How many learned values say how far copies may scatter. They can
             make chance neighbours look like copies, so sharing has to pay for each.
+        may_use_autograd: If not, the search runs in inference mode.
     """
+
+    may_use_autograd = True
 
     def __init__(self, starts: Sequence[Family], num_noise_parameters: int = 0) -> None:
         self.starts = starts

@@ -19,7 +19,7 @@ MAX_GAINS = 2**28
 """The most gains that one client may need: its atoms times the global atoms."""
 
 # A CPU is fastest on what fits its cache, and a GPU on few, large products.
-_BATCH_VALUES = {"cpu": 2**18, "cuda": 2**26}
+_BATCH_VALUES = {"cpu": 2**19, "cuda": 2**26}
 
 
 @dataclass(frozen=True)

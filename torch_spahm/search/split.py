@@ -28,7 +28,8 @@ def shatter(state: State) -> State:
 def _halves(state: State) -> tuple[Indices, Indices]:
     """Return the rows of one half of each block, and a new label for each such half."""
     clients = state.clients
-    members = np.argsort(state.labels, kind="stable")
+    narrow = state.labels.astype(np.min_scalar_type(len(state.counts)))  # allows a radix sort
+    members = np.argsort(narrow, kind="stable")
     leaving = np.zeros(len(members), dtype=bool)
     for batch in clients.padded(members, state.counts, 2):
         second = _bisect(state.family, batch.statistics, send(batch.real, state.blocks))

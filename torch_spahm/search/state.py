@@ -14,6 +14,8 @@ from torch_spahm.search.clients import Clients, Floats, Indices, send, to_host
 MIN_GAIN = 1e-6
 """A rise of the log joint below this is taken for rounding."""
 
+_PAIRS_PER_ATOM = 64  # up to here, a table of all (client, block) pairs is small, and beats sorting
+
 
 @dataclass(frozen=True)
 class State:
@@ -73,13 +75,17 @@ class State:
 
     @cached_property
     def seats(self) -> Indices:
-        """(N,) the sorted keys of the (client, block) pairs that hold an atom."""
-        return np.sort(self.clients.owners * len(self.counts) + self.labels)
+        """(N,) the keys of the (client, block) pairs that hold an atom."""
+        return self.clients.owners * len(self.counts) + self.labels
 
     def is_seated(self, owners: Indices, blocks: Indices) -> np.ndarray:
         """Say, pair by pair, whether a client has an atom in a block."""
         keys = owners * len(self.counts) + blocks
-        return self.seats.take(np.searchsorted(self.seats, keys), mode="clip") == keys
+        if (pairs := len(self.clients) * len(self.counts)) <= _PAIRS_PER_ATOM * len(self.labels):
+            seated = np.zeros(pairs, dtype=bool)
+            seated[self.seats] = True
+            return seated[keys]
+        return np.isin(keys, self.seats)
 
 
 def open_blocks(labels: Indices, first: int) -> Indices:
