@@ -29,6 +29,7 @@ def results(folder="results/noaa"):
     return json.loads(Path(folder, "results.json").read_text())
 
 
+@pytest.mark.slow
 def test_every_method(cli, table, monkeypatch):
     started, start = [], SPAHMStrategy.start
 
