@@ -81,11 +81,8 @@ class State:
     def is_seated(self, owners: Indices, blocks: Indices) -> np.ndarray:
         """Say, pair by pair, whether a client has an atom in a block."""
         keys = owners * len(self.counts) + blocks
-        if (pairs := len(self.clients) * len(self.counts)) <= _PAIRS_PER_ATOM * len(self.labels):
-            seated = np.zeros(pairs, dtype=bool)
-            seated[self.seats] = True
-            return seated[keys]
-        return np.isin(keys, self.seats)
+        small = len(self.clients) * len(self.counts) <= _PAIRS_PER_ATOM * len(self.labels)
+        return np.isin(keys, self.seats, kind="table" if small else "sort")
 
 
 def open_blocks(labels: Indices, first: int) -> Indices:
