@@ -1,18 +1,17 @@
 """What a kind of model asks of its clients and does with their replies, whatever the transport."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from torch_spahm._arrays import Arrays
 from torch_spahm.families import Family
 from torch_spahm.fusion import fuse
 from torch_spahm.prior import BetaBernoulli
 
 __all__ = ["MATCH", "Aggregate", "Aggregator", "Arrays"]
-
-Arrays = Mapping[str, Tensor]
 
 MATCH = "match"
 """The stage in which each client sends its local atoms, as ``reply["atoms"]`` of shape (L_j, D)."""

@@ -6,7 +6,8 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
-from torch_spahm._replies import as_tensors, require_shapes
+from torch_spahm._arrays import as_tensors
+from torch_spahm._checks import require_shapes
 from torch_spahm._storage import PathLike, read_tensors, write_tensors
 from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import FormatError, InputError

@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from torch_spahm._replies import require_count
+from torch_spahm._checks import require_count
 from torch_spahm.gp._jitter import store_jitter
 from torch_spahm.gp._rbf_bound import (
     JITTER,

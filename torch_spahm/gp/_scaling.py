@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_spahm._replies import require_shapes
+from torch_spahm._checks import require_shapes
 from torch_spahm.aggregation import Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.gp._messages import on_device

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torch_spahm._replies import as_tensors
+from torch_spahm._arrays import as_tensors
 from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.hmm._model import HMM

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torch_spahm._replies import require_count
+from torch_spahm._checks import require_count
 from torch_spahm.errors import ConvergenceWarning, InputError
 from torch_spahm.hmm._emissions import EmissionPrior
 from torch_spahm.hmm._inference import Fit

@@ -6,8 +6,9 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from torch_spahm._arrays import unpack_words
+from torch_spahm._checks import require_count, require_shapes
 from torch_spahm._inputs import working_device
-from torch_spahm._replies import require_count, require_shapes, unpack_words
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.families import Family

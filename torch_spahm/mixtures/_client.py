@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from sklearn.utils import check_array
 
-from torch_spahm._replies import pack_words, require_count
+from torch_spahm._arrays import pack_words
+from torch_spahm._checks import require_count
 from torch_spahm.aggregation import MATCH, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.mixtures._components import STATISTICS, Components

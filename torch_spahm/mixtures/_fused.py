@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torch_spahm._replies import as_tensors, unpack_words
+from torch_spahm._arrays import as_tensors, unpack_words
 from torch_spahm.errors import InputError
 from torch_spahm.mixtures._components import Components
 from torch_spahm.mixtures._estimators import build_model

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from torch_spahm._arrays import pack_words, unpack_words
+from torch_spahm._checks import require_shapes
 from torch_spahm._inputs import working_device
-from torch_spahm._replies import pack_words, require_shapes, unpack_words
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.families import DirichletMultinomial

@@ -10,7 +10,7 @@ import torch
 from sklearn.decomposition import LatentDirichletAllocation
 from torch import Tensor
 
-from torch_spahm._replies import pack_words, unpack_words
+from torch_spahm._arrays import pack_words, unpack_words
 from torch_spahm.aggregation import MATCH, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.topics._aggregator import VOCABULARY

@@ -9,7 +9,8 @@ from scipy.special import digamma
 from sklearn.decomposition import LatentDirichletAllocation
 from torch import Tensor
 
-from torch_spahm._replies import as_tensors, require_count, unpack_words
+from torch_spahm._arrays import as_tensors, unpack_words
+from torch_spahm._checks import require_count
 from torch_spahm.errors import InputError
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from sklearn.cluster import KMeans
 
+from torch_spahm._checks import require_count
 from torch_spahm._inputs import read_atoms
-from torch_spahm._replies import require_count
 from torch_spahm.errors import InputError
 from torch_spahm.topics._words import count_words, stack_vectors
 

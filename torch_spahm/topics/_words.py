@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from sklearn.preprocessing import normalize
 
-from torch_spahm._replies import require_count
+from torch_spahm._checks import require_count
 from torch_spahm.errors import InputError
 
 _LETTER = r"[^\W\d_]"

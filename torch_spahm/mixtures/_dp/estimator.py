@@ -12,8 +12,8 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from torch_spahm._checks import require_count
 from torch_spahm._inputs import MAX_MAGNITUDE, MAX_VALUES
-from torch_spahm._replies import require_count
 from torch_spahm.errors import ConvergenceWarning, InputError
 from torch_spahm.families import Family, NormalInverseWishart
 from torch_spahm.families._scales import Columns
