@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_spahm._moments import sum_by_label
 from torch_spahm.fusion import Fusion
 from torch_spahm.gp._prior import Prior
 
@@ -18,8 +19,8 @@ def member_means(fusion: Fusion, local_atoms: Sequence[Tensor]) -> Tensor:
     remote client's points, and their values, to where no client has rows.
     """
     copies = torch.cat(list(local_atoms))
-    totals = copies.new_zeros(len(fusion.counts), copies.shape[1])
-    return totals.index_add_(0, torch.cat(fusion.assignments), copies) / fusion.counts[:, None]
+    totals = sum_by_label(copies, torch.cat(fusion.assignments), len(fusion.counts))
+    return totals / fusion.counts[:, None]
 
 
 def most_informative(prior: Prior, points: Tensor, counts: Tensor, limit: int) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_spahm._checks import require_shapes
+from torch_spahm._moments import pool_moments
 from torch_spahm.aggregation import Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.gp._messages import on_device
@@ -40,8 +41,9 @@ class ScalingAggregator(Aggregator):
             torch.stack([on_device(reply, "cpu")[name] for reply in replies])
             for name in ("count", "mean", "scatter")
         )
-        mean = counts @ means / counts.sum()
-        deviation = ((scatters.sum(0) + counts @ (means - mean) ** 2) / counts.sum()).sqrt()
+        as_one = torch.zeros(len(replies), dtype=torch.int64)
+        _, (mean,), (variance,) = pool_moments(counts, means, [scatters / counts[:, None]], as_one)
+        deviation = variance.sqrt()
         scale = torch.where(deviation > 1e-13 * mean.abs(), deviation, 1.0)
         return Aggregate({"mean": mean, "scale": scale})
 

@@ -7,6 +7,9 @@ frame, (2D,). The emission is the Gaussian over windows, conditioned on all but 
 from typing import NamedTuple
 
 import numpy as np
+import torch
+
+from torch_spahm._moments import pool_moments
 
 
 class Moments(NamedTuple):
@@ -25,14 +28,9 @@ class Moments(NamedTuple):
 
     def pool(self, groups: np.ndarray) -> "Moments":
         """Return the moments of each group's windows together. `groups`, (K,), counts from 0."""
-        counts = np.bincount(groups, self.counts)
-        shares = self.counts / counts[groups]
-        means = np.zeros((len(counts), *self.means.shape[1:]))
-        np.add.at(means, groups, shares[:, None] * self.means)
-        spreads = self.covariances + _outer(self.means - means[groups])
-        covariances = np.zeros((len(counts), *spreads.shape[1:]))
-        np.add.at(covariances, groups, shares[:, None, None] * spreads)
-        return Moments(counts, means, covariances)
+        counts, means, covariances = (torch.tensor(part, dtype=torch.float64) for part in self)
+        pooled = pool_moments(counts, means, [covariances], torch.tensor(groups))
+        return Moments(*(part.numpy() for part in pooled))
 
     def scatter(self) -> np.ndarray:
         """Return Σ z zᵀ over each state's z = [1, window]: (K, 1 + W, 1 + W)."""

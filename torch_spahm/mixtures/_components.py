@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm._checks import require_shapes
+from torch_spahm._moments import pool_moments
 from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import InputError
 
@@ -122,19 +123,10 @@ def pool(parts: Sequence[Components], targets: Sequence[Tensor], kind: str) -> C
         targets: The global component, from 0 up with no gaps, of each part's components.
         kind: The result's kind.
     """
-    target = torch.cat(list(targets))
-    size = torch.cat([part.sizes for part in parts])
-    mean = torch.cat([part.means for part in parts])
-    count, width = int(target.max()) + 1, mean.shape[1]
-    sizes = size.new_zeros(count).index_add_(0, target, size)
-    means = mean.new_zeros(count, width)
-    means.index_add_(0, target, mean * (size / sizes[target])[:, None])
-
-    matrices = has_matrices(kind)
-    spreads = mean.new_zeros((count, width, width) if matrices else (count, width))
-    for part, rows in zip(parts, targets, strict=True):
-        gap = part.means - means[rows]
-        between = gap[:, :, None] * gap[:, None, :] if matrices else gap.square()
-        share = (part.sizes / sizes[rows]).reshape(-1, *[1] * (spreads.ndim - 1))
-        spreads.index_add_(0, rows, share * (part.spreads(matrices=matrices) + between))
+    sizes, means, spreads = pool_moments(
+        torch.cat([part.sizes for part in parts]),
+        torch.cat([part.means for part in parts]),
+        (part.spreads(matrices=has_matrices(kind)) for part in parts),
+        torch.cat(list(targets)),
+    )
     return Components(kind, sizes, means, restrict(kind, sizes, spreads))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_spahm._moments import sum_by_label
 from torch_spahm.families.base import Family, Learner
 from torch_spahm.prior import BetaBernoulli, BlockPrior
 from torch_spahm.search.clients import Clients, Floats, Indices, send, to_host
@@ -89,12 +90,6 @@ def open_blocks(labels: Indices, first: int) -> Indices:
     """Give each atom with a negative label a block of its own, numbered from `first`."""
     alone = labels < 0
     return np.where(alone, first - 1 + alone.cumsum(), labels)
-
-
-def sum_by_label(statistics: Tensor, labels: Indices, num_blocks: int) -> Tensor:
-    """Sum the rows of `statistics`, (N, S), into (num_blocks, S)."""
-    index = send(labels, statistics)
-    return statistics.new_zeros(num_blocks, statistics.shape[1]).index_add_(0, index, statistics)
 
 
 def joining_gains(family: Family, atoms: Tensor, blocks: Tensor, prior_gains: Floats) -> Tensor:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from torch_spahm._moments import sum_by_label
 from torch_spahm.search.clients import Indices, send, take
-from torch_spahm.search.state import MIN_GAIN, State, sum_by_label
+from torch_spahm.search.state import MIN_GAIN, State
 
 
 def transfer(state: State, rows: Indices, targets: Indices) -> State:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_spahm._checks import require_count
 from torch_spahm._inputs import MAX_MAGNITUDE, MAX_VALUES
+from torch_spahm._moments import sum_by_label
 from torch_spahm.errors import ConvergenceWarning, InputError
 from torch_spahm.families import Family, NormalInverseWishart
 from torch_spahm.families._scales import Columns
@@ -147,8 +148,7 @@ class DirichletProcessMixture(ClusterMixin, BaseEstimator):
         rows = family.statistics(x[:, self._columns])
         final = Partition.of(self._process, rows, torch.from_numpy(self.labels_))
         self.log_joint_, self._blocks = final.log_joint, final.blocks
-        sums = x.new_zeros(len(order), x.shape[1]).index_add_(0, final.labels, x)
-        self.means_ = (sums / final.blocks[:, :1]).numpy()
+        self.means_ = (sum_by_label(x, final.labels, len(order)) / final.blocks[:, :1]).numpy()
         self.__dict__.pop("covariances_", None)
         if self.family is None:
             assert isinstance(family, NormalInverseWishart)

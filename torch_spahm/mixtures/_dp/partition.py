@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torch_spahm._moments import sum_by_label
 from torch_spahm.families import Family
 
 
@@ -50,8 +51,7 @@ class Partition:
         """Sum the rows by label, closing any gaps in the labels."""
         is_used = labels.bincount() > 0
         labels = (is_used.cumsum(0) - 1)[labels]
-        blocks = rows.new_zeros(int(is_used.sum()), rows.shape[1]).index_add_(0, labels, rows)
-        return cls(process, rows, labels, blocks)
+        return cls(process, rows, labels, sum_by_label(rows, labels, int(is_used.sum())))
 
     def relabelled(self, labels: Tensor) -> "Partition":
         return Partition.of(self.process, self.rows, labels)
