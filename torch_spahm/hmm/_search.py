@@ -1,4 +1,8 @@
-"""One climb: coordinate ascent, and any move that raises the bound, until none does."""
+"""One climb: coordinate ascent, and any move that raises the bound, until none does.
+
+This is not `search.climb`. The states are soft, so a move is judged only after some steps of
+ascent, and the end is where the gains become small.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

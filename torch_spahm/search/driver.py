@@ -1,14 +1,15 @@
 """The search: several starts on a few clients, then the best of them on all, to a fixed point."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from torch_spahm.families.base import Family, Learner
 from torch_spahm.prior import BetaBernoulli, BlockPrior
 from torch_spahm.search.clients import Clients, Indices, send
+from torch_spahm.search.climb import climb
 from torch_spahm.search.combine import combine
 from torch_spahm.search.dissolve import dissolve
 from torch_spahm.search.merge import merge
@@ -16,8 +17,6 @@ from torch_spahm.search.place import extend, place
 from torch_spahm.search.rematch import rematch
 from torch_spahm.search.split import shatter, split
 from torch_spahm.search.state import State
-
-_log = logging.getLogger(__name__)
 
 _PILOT_CLIENTS = 16
 _PILOT_ATOMS = 500
@@ -98,19 +97,14 @@ class Search:
         known: Sequence[State] = (),
     ) -> tuple[State, bool]:
         """Refit and move until nothing helps, or until the partition is a `known` one."""
-        for _ in range(self.max_iterations):
-            for earlier in known:
-                if np.array_equal(state.leaders, earlier.leaders):
-                    return earlier, True
-            start = state.refit(self.learner, self.given)
-            # The cheapest move that helps is the one made.
-            for move in (merge, rematch, *last_resorts):
-                if (state := move(start)) is not start:
-                    _log.debug("%s: log joint %.2f", move.__name__, state.log_joint)
-                    break
-            else:
-                return state, True
-        return state, False
+
+        def known_top(now: State) -> State | None:
+            return next((top for top in known if np.array_equal(now.leaders, top.leaders)), None)
+
+        refit = partial(State.refit, learner=self.learner, given=self.given)
+        moves = (merge, rematch, *last_resorts)
+        state, _, converged = climb(state, refit, moves, self.max_iterations, known_top)
+        return state, converged
 
     def _escape(self, best: State) -> tuple[State, bool]:
         """Climb again from far away, and keep whatever parts come out better."""

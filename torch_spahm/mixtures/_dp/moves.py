@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm.mixtures._dp.partition import Partition
+from torch_spahm.search.climb import climb
 
 _DOUBTFUL_ROWS = 2048
 _MISFITS = 32
@@ -93,8 +94,4 @@ def gather(state: Partition) -> Partition:
 
 def settle(state: Partition, max_steps: int) -> Partition:
     """Merge and reassign until neither helps, or for `max_steps`."""
-    for _ in range(max_steps):
-        start = merge(state)
-        if (state := reassign(start)) is start:
-            break
-    return state
+    return climb(state, merge, [reassign], max_steps)[0]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_spahm.families.base import Learner
 from torch_spahm.mixtures._dp.moves import gather, merge, reassign, settle
 from torch_spahm.mixtures._dp.partition import Partition, Process
+from torch_spahm.search.climb import climb
 
 _SAMPLE_ROWS = 1000
 _SPLIT_PIECES = (2, 4, 16)
@@ -26,16 +27,9 @@ class Search:
         self, process: Process, rows: Tensor, num_clusters: int, max_steps: int
     ) -> tuple[Partition, int, bool]:
         """Climb from random clusters. Return the end, the steps taken, and whether it is a top."""
-        state = self._divide(process, rows, num_clusters)
-        for step in range(1, max_steps + 1):
-            start = self._refit(merge(state))
-            # The cheapest move that helps is the one made.
-            for move in (reassign, merge, gather, self._split, self._regroup, self._escape):
-                if (state := move(start)) is not start:
-                    break
-            else:
-                return state, step, True
-        return state, max_steps, False
+        start = self._divide(process, rows, num_clusters)
+        moves = (reassign, merge, gather, self._split, self._regroup, self._escape)
+        return climb(start, lambda state: self._refit(merge(state)), moves, max_steps)
 
     def _refit(self, state: Partition) -> Partition:
         family = self.learner.fit(state.process.family, state.blocks)

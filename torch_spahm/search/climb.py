@@ -1,0 +1,49 @@
+"""The climb that the matcher and the local learners share: refit, then move, until nothing helps.
+
+Each brings its own states and moves. The matcher's keep a client's atoms apart, and so move them
+together by assignment. A Dirichlet process has no such constraint, and moves its rows freely.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+_log = logging.getLogger(__name__)
+
+
+class Scored(Protocol):
+    @property
+    def log_joint(self) -> float: ...
+
+
+S = TypeVar("S", bound=Scored)
+
+
+def climb(
+    state: S,
+    refit: Callable[[S], S],
+    moves: Sequence[Callable[[S], S]],
+    max_steps: int,
+    known_top: Callable[[S], S | None] = lambda state: None,
+) -> tuple[S, int, bool]:
+    """Return where the climb ended, the steps taken, and whether no move helps there.
+
+    Args:
+        state: Where to start.
+        refit: Begins each step. It must not lower the log joint.
+        moves: The cheapest first, as a step makes only the first that helps. Each returns a
+            likelier state, or else the very one that it was given.
+        max_steps: The most steps.
+        known_top: Ends the climb early, by returning an earlier one's end that a state has reached.
+    """
+    for step in range(max_steps):
+        if (top := known_top(state)) is not None:
+            return top, step, True
+        start = refit(state)
+        for move in moves:
+            if (state := move(start)) is not start:
+                _log.debug("%s: log joint %.2f", getattr(move, "__name__", move), state.log_joint)
+                break
+        else:
+            return state, step + 1, True
+    return state, max_steps, False
