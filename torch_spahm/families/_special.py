@@ -1,9 +1,14 @@
 """Special functions that PyTorch lacks, in the forms that the families need."""
 
 import math
+from typing import TypeVar
 
+import numpy as np
 import torch
+from scipy.special import gammaln
 from torch import Tensor
+
+Values = TypeVar("Values", Tensor, np.ndarray)
 
 _CHUNK_VALUES = {"cpu": 2**16, "cuda": 2**24}
 
@@ -41,6 +46,19 @@ def log_rising_factorials(bases: Tensor, counts: Tensor) -> Tensor:
     for row, place, value in zip(*(x.split(size) for x in (rows, places, values)), strict=True):
         flat.index_add_(0, row, table.index_select(0, place).add_(value).lgamma_())
     return result
+
+
+def log_wishart_normalizer(freedom: Values, half_log_det: Values, width: int) -> Values:
+    """Return Σ_i lnΓ((ν - i) / 2) - ν·½ log|Ψ|, over i below D = `width`: all of shape (...).
+
+    That is the log normaliser of InverseWishart(Ψ, ν), less ½ νD log 2 and a constant. The evidence
+    for a Gaussian's covariance is its rise from the prior to the posterior.
+    """
+    if isinstance(freedom, Tensor):
+        gammas = ((freedom[..., None] - torch.arange(width, device=freedom.device)) / 2).lgamma()
+    else:  # the HMMs call this in their inner loop, where PyTorch's overhead would tell
+        gammas = gammaln((freedom[..., None] - np.arange(width)) / 2)
+    return gammas.sum(-1) - freedom * half_log_det
 
 
 def log_bessel_over_power(order: float, squared: Tensor) -> Tensor:

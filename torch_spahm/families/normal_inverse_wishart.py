@@ -11,6 +11,7 @@ from torch.distributions import constraints
 from torch_spahm.errors import InputError
 from torch_spahm.families import _scales
 from torch_spahm.families._hyperparameters import Declaration
+from torch_spahm.families._special import log_wishart_normalizer
 from torch_spahm.families.exponential import ExponentialFamily, unpack
 
 _LOG_PI = math.log(math.pi)
@@ -84,9 +85,8 @@ class NormalInverseWishart(ExponentialFamily):
     def log_normalizer(self, count: Tensor, total: Tensor) -> Tensor:
         offset, precision, freedom, scale = self._update(count, total)
         width = offset.shape[-1]
-        halves = (freedom.unsqueeze(-1) - torch.arange(width, device=total.device)) / 2
         gaussian = width / 2 * (precision.log() + count.squeeze(-1) * _LOG_PI)
-        return halves.lgamma().sum(-1) - freedom * _half_log_det(_cholesky(scale)) - gaussian
+        return log_wishart_normalizer(freedom, _half_log_det(_cholesky(scale)), width) - gaussian
 
     def posterior_mean(self, count: Tensor, total: Tensor) -> Tensor:
         return self.mean + self._update(count, total).mean

@@ -7,8 +7,9 @@ A frame is y ~ N(A u, Σ), where u is [1] or [1, previous frame]. A state is kno
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import digamma, gammaln
+from scipy.special import digamma
 
+from torch_spahm.families._special import log_wishart_normalizer
 from torch_spahm.hmm._moments import Moments
 
 _WEIGHT_RANGE = (1e-9, 1.0)
@@ -34,13 +35,12 @@ class EmissionPrior:
 
     def log_evidence(self, scatter: np.ndarray) -> np.ndarray:
         """Return log p(frames), with A and Σ integrated out: (..., P + D, P + D) to (...)."""
-        width, prior_freedom = self.width, self.width + 2
+        width, freedom = self.width, np.array(self.width + 2.0)
         count, logs = scatter[..., 0, 0], _log_diagonal(self._root(scatter))
-        gammas = gammaln(self._halves(count)).sum(-1) - gammaln(self._halves(np.zeros(()))).sum()
+        before = log_wishart_normalizer(freedom, width * np.log(self.noise_weight) / 2, width)
+        after = log_wishart_normalizer(freedom + count, logs[..., -width:].sum(-1), width)
         mean = width * (np.log(self.mean_weight) / 2 - logs[..., :-width]).sum(-1)
-        noise = prior_freedom * width * np.log(self.noise_weight) / 2
-        noise = noise - (prior_freedom + count) * logs[..., -width:].sum(-1)
-        return gammas + mean + noise - count * width * np.log(np.pi) / 2
+        return after - before + mean - count * width * np.log(np.pi) / 2
 
     def expected_log_density(self, scatter: np.ndarray) -> np.ndarray:
         """Return Q, shaped as `scatter`, such that E[log p(y | u, A, Σ)] = -½ zᵀ Q z."""
@@ -49,7 +49,7 @@ class EmissionPrior:
         form[:, 0, 0] += (
             self.width * np.log(np.pi)
             + 2 * _log_diagonal(root)[:, -self.width :].sum(-1)
-            - digamma(self._halves(scatter[:, 0, 0])).sum(-1)
+            - digamma((scatter[:, :1, 0] + self.width + 2 - np.arange(self.width)) / 2).sum(-1)
         )
         return form
 
@@ -90,10 +90,6 @@ class EmissionPrior:
         inverse, scales = np.linalg.inv(root), np.full(root.shape[:2], float(self.width))
         scales[:, -self.width :] += 2 + scatter[:, :1, 0]
         return inverse.mT @ (scales[:, :, None] * inverse)
-
-    def _halves(self, count: np.ndarray) -> np.ndarray:
-        """Return the arguments of the multivariate gamma function's factors, (..., D)."""
-        return (count[..., None] + self.width + 2 - np.arange(self.width)) / 2
 
 
 def _log_diagonal(root: np.ndarray) -> np.ndarray:

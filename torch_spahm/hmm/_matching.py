@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.special import multigammaln
 from torch import Tensor
 
 from torch_spahm.families import Family
+from torch_spahm.families._special import log_wishart_normalizer
 from torch_spahm.fusion import fuse
 from torch_spahm.hmm._emissions import EmissionPrior
 from torch_spahm.hmm._moments import Moments, Whitening
@@ -71,8 +71,9 @@ def log_base_measure(states: Moments, width: int) -> np.ndarray:
     """
     counts, regressors = states.counts, 1 + states.means.shape[1] - width
     noise = np.linalg.cholesky(states.covariances).diagonal(axis1=1, axis2=2)[:, -width:]
-    volume = width * np.log(np.pi * counts) / 2 + np.log(noise).sum(1)
-    return counts * volume - multigammaln((counts - regressors) / 2, width)
+    half_log_det = width * np.log(counts) / 2 + np.log(noise).sum(1)
+    wishart = log_wishart_normalizer(counts - regressors, half_log_det, width)
+    return counts * width * np.log(np.pi) / 2 + regressors * half_log_det - wishart
 
 
 def _capped(states: Moments, cap: float) -> Moments:
