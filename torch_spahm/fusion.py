@@ -193,6 +193,24 @@ def fuse(
     )
 
 
+def fuse_likeliest(
+    trials: Iterable[tuple[Iterable[Any], Family | None, float]],
+    prior: BetaBernoulli | None,
+    seed: int,
+) -> Fusion:
+    """Fuse at each of several noise levels, and return the likeliest fusion.
+
+    A trial is the local atoms, a family, and what to add to its log joint to make it comparable.
+    """
+
+    def scored(atoms: Iterable[Any], family: Family | None, offset: float) -> tuple[float, Fusion]:
+        fusion = fuse(atoms, family=family, prior=prior, seed=seed)
+        # Only a learned noise is widened for heavy tails, so the comparison is from before that.
+        return fusion.log_joint + fusion._tail_cost + offset, fusion
+
+    return max((scored(*trial) for trial in trials), key=lambda each: each[0])[1]
+
+
 def _option(name: str, value: Any, kind: type) -> Any:
     if value is not None and not isinstance(value, kind):
         raise TypeError(f"Expected {name} to be a {kind.__name__} instance or None, got {value!r}.")

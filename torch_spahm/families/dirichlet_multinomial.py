@@ -115,7 +115,8 @@ class DirichletMultinomial(ExponentialFamily):
     def _likeliest_draws(self, shares: Tensor, owners: Tensor) -> float:
         """Find the draws at which pairs of neighbours look most like pairs of copies.
 
-        The statistics depend on the draws, so these cannot be refitted during the search.
+        The statistics depend on the draws, so these cannot be refitted during the search. Only
+        pairs are scored, since `fuse_likeliest` would make a whole search for each of 16 levels.
         """
         pairs = nearest_pairs(shares.sqrt(), owners)[::2]
         if len(pairs) == 0:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_spahm.families import Family
 from torch_spahm.families._special import log_wishart_normalizer
-from torch_spahm.fusion import fuse
+from torch_spahm.fusion import fuse_likeliest
 from torch_spahm.hmm._emissions import EmissionPrior
 from torch_spahm.hmm._moments import Moments, Whitening
 from torch_spahm.hmm._parameters import Parameters, all_states, common_noise_prior
@@ -52,15 +52,14 @@ def match_states(
     start = EmissionPrior.start(width, common_noise_prior(models))
     affected = Moments(*(part[states.counts > caps[0]] for part in states))
 
-    def match(cap: float) -> tuple[float, list[Tensor]]:
+    def trial(cap: float) -> tuple[Sequence[Tensor], Family, float]:
         scatter = _capped(states, cap).scatter()
         atoms = torch.from_numpy(scatter).flatten(1).split([len(model) for model in models])
-        fusion = fuse(atoms, family=StateFamily(start.fit(scatter), size), prior=prior, seed=seed)
         base = 0.0 if max_frames else log_base_measure(_capped(affected, cap), width).sum()
-        return fusion.log_joint + base, fusion.assignments
+        return atoms, StateFamily(start.fit(scatter), size), base
 
-    found = map(match, np.unique(caps.clip(max=states.counts.max())))
-    return max(found, key=lambda each: each[0])[1]
+    trials = map(trial, np.unique(caps.clip(max=states.counts.max())))
+    return fuse_likeliest(trials, prior, seed).assignments
 
 
 def log_base_measure(states: Moments, width: int) -> np.ndarray:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm.families import Family, Gaussian
-from torch_spahm.fusion import fuse
+from torch_spahm.fusion import fuse, fuse_likeliest
 from torch_spahm.mixtures._components import Components
 from torch_spahm.prior import BetaBernoulli
 
@@ -33,12 +33,7 @@ def match(
     if varies.any():
         means, within = [mean[:, varies] for mean in means], within[varies]
 
-    best = fuse(means, prior=prior, seed=seed)
-    # Rivals make no allowance for heavy tails, so the comparison is from before that. Each learned
-    # noise variance has Akaike's price.
-    score = best.log_joint + best._tail_cost - len(within)
-    for share in _NOISE_SHARES if (within > 1e-100).all() else ():
-        rival = fuse(means, family=Gaussian(noise_variance=share * within), prior=prior, seed=seed)
-        if rival.log_joint > score:
-            best, score = rival, rival.log_joint
-    return best.assignments
+    learned = (means, None, -len(within))  # each learned noise variance has Akaike's price
+    shares = _NOISE_SHARES if (within > 1e-100).all() else ()
+    given = [(means, Gaussian(noise_variance=share * within), 0) for share in shares]
+    return fuse_likeliest([learned, *given], prior, seed).assignments

@@ -71,7 +71,8 @@ class Search:
     def _pilot(self) -> tuple[State, bool, bool]:
         """Try the starts on the first clients.
 
-        Returns the best state, whether its climb ended, and whether the starts disagree.
+        Returns the best state, whether its climb ended, and whether the starts disagree. Unlike
+        the trials of `fuse_likeliest`, these are guesses at one model's noise, and often converge.
         """
         size = max(_PILOT_CLIENTS, int(np.searchsorted(self.clients.offsets, _PILOT_ATOMS)))
         clients = self.clients.between(0, min(size, len(self.clients)))
