@@ -15,11 +15,18 @@ def nearest_pairs(points: Tensor, owners: Tensor) -> Tensor:
         (P, 2) rows, the closest pair first. P is 0 if there is only one client.
     """
     probes, others = some_rows(points, _NUM_PROBES), some_rows(points, _NUM_CANDIDATES)
-    distances = torch.cdist(points[probes], points[others])
-    distances.masked_fill_(owners[probes, None] == owners[others], torch.inf)
+    own, near = nearest_elsewhere(points[probes], points[others], owners[probes], owners[others])
+    return torch.stack([probes[own], others[near]], dim=1)
+
+
+def nearest_elsewhere(
+    x: Tensor, y: Tensor, x_owners: Tensor, y_owners: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return rows of `x`, (n, D), and their nearest of another owner in `y`, (m, D): both (P,)."""
+    distances = torch.cdist(x, y).masked_fill_(x_owners[:, None] == y_owners, torch.inf)
     least, nearest = distances.min(1)
-    order = least.argsort(stable=True)[: int(least.isfinite().sum())]
-    return torch.stack([probes, others[nearest]], dim=1)[order]
+    closest_first = least.argsort(stable=True)[: int(least.isfinite().sum())]
+    return closest_first, nearest[closest_first]
 
 
 def likely_copies(atoms: Tensor, owners: Tensor) -> list[Tensor]:

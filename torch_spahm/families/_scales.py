@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_spahm.families._neighbours import nearest_elsewhere
+
 _NUM_PROBES = 128
 _NUM_NEIGHBOURS = 4096
 
@@ -70,11 +72,8 @@ def _neighbour_shares(atoms: Tensor, owners: Tensor, columns: Columns) -> np.nda
     weights = columns.variance.rsqrt() * columns.varies
     probes, others = (_spread(len(atoms), n, atoms.device) for n in (_NUM_PROBES, _NUM_NEIGHBOURS))
     x, y = ((atoms[rows] - columns.mean) * weights for rows in (probes, others))
-    distances = torch.addmm(y.square().sum(1), x, y.T, alpha=-2)
-    distances.masked_fill_(owners[probes, None] == owners[others], torch.inf)
-    least, nearest = distances.min(1)
-    shares = (x - y[nearest]).square().sum(1) / (2 * columns.varies.sum())
-    return shares[least.isfinite()].cpu().numpy()
+    own, near = nearest_elsewhere(x, y, owners[probes], owners[others])
+    return ((x[own] - y[near]).square().sum(1) / (2 * columns.varies.sum())).cpu().numpy()
 
 
 def lone_outliers(atoms: Tensor) -> Tensor:
@@ -109,7 +108,10 @@ def _beyond_gap(deviations: np.ndarray, gap: float, most: int) -> np.ndarray:
 
 
 def _spread(total: int, most: int, device: torch.device) -> Tensor:
-    """Pick up to `most` of `total` rows, the same ones every time."""
+    """Pick up to `most` of `total` rows, the same ones every time.
+
+    `some_rows` draws other rows, so to use it here would change seeded results.
+    """
     rows = np.arange(total)
     if total > most:
         # Not evenly spaced: that could pick the same position in every client.
