@@ -5,10 +5,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 from torch.distributions import constraints
 
+from torch_spahm._optimize import minimize
 from torch_spahm.families._hyperparameters import Declaration
 from torch_spahm.families._neighbours import likely_copies, some_rows
 from torch_spahm.families.base import Family, Learner
@@ -64,24 +64,17 @@ class AscentLearner(Learner):
             blocks = blocks.clone()  # autograd cannot keep a tensor made in inference mode
             baseline = float(family.log_marginal(blocks).detach().sum())
 
-            def loss(position: np.ndarray) -> tuple[float, np.ndarray]:
+            def loss(position: np.ndarray) -> tuple[float, np.ndarray] | None:
                 steps = torch.tensor(position, device=blocks.device, requires_grad=True)
                 value = baseline - self._build(steps).log_marginal(blocks).sum()
                 if not (value.isfinite() and value.requires_grad):
-                    return np.inf, np.zeros_like(position)
+                    return None
                 (slope,) = torch.autograd.grad(value, steps)
-                return value.item() / len(blocks), slope.nan_to_num().cpu().numpy() / len(blocks)
+                return value.item() / len(blocks), slope.cpu().numpy() / len(blocks)
 
-            options = {"maxiter": _MAX_STEPS, "ftol": _NEGLIGIBLE_RISE / len(blocks)}
-            found = minimize(
-                loss,
-                self._positions[family],
-                jac=True,
-                method="L-BFGS-B",
-                bounds=self._bounds,
-                options=options,
-            )
-        return self._at(found.x, blocks.device) if found.fun < 0 else family
+            start, ftol = self._positions[family], _NEGLIGIBLE_RISE / len(blocks)
+            end, value = minimize(loss, [start], *self._bounds.T, maxiter=_MAX_STEPS, ftol=ftol)
+        return self._at(end, blocks.device) if value < 0 else family
 
     def _at(self, position: np.ndarray, device: torch.device) -> Family:
         family = self._build(torch.tensor(position, device=device))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import Bounds, minimize
 from torch import Tensor
 
+from torch_spahm._optimize import minimize
 from torch_spahm.gp._linalg import diagonal, eye_like, solve_lower, times
 from torch_spahm.gp._posterior import Basis, Posterior
 from torch_spahm.gp._prior import Prior
@@ -87,28 +87,22 @@ def choose_prior(
     count = sum(factor.targets.numel() for factor in factors)
     scale = search_scale(prior, hyperparameters)
 
-    def loss(vector: np.ndarray) -> tuple[float, np.ndarray]:
+    def loss(vector: np.ndarray) -> tuple[float, np.ndarray] | None:
         trial = prior.at(scale.new_tensor(vector) * scale).tracking_gradient()
         try:
             with torch.enable_grad():
                 value = -condition(Basis(trial, points), factors)[1] / count
                 value.backward()
         except torch.linalg.LinAlgError:
-            return np.inf, np.zeros_like(vector)
-        return value.nan_to_num(np.inf).item(), (trial.gradient * scale).nan_to_num().cpu().numpy()
+            return None
+        return value.item(), (trial.gradient * scale).cpu().numpy()
 
     # A median of unaligned parameters, such as a network's weights, is poor: try clients' own too.
     own = hyperparameters[:: -(-len(hyperparameters) // _SEARCH_STARTS)]
     starts = (torch.cat([median(hyperparameters)[None], own]) / scale).cpu().numpy()
-    result = minimize(
-        loss,
-        min(starts, key=lambda start: loss(start)[0]),
-        jac=True,
-        method="L-BFGS-B",
-        bounds=Bounds((low / scale).cpu().numpy(), (high / scale).cpu().numpy()),
-        options={"maxfun": _SEARCH_EVALUATIONS, "ftol": 1e-5},
-    )
-    return prior.at(scale.new_tensor(result.x) * scale)
+    bounds = (torch.stack([low, high]) / scale).cpu().numpy()
+    best, _ = minimize(loss, list(starts), *bounds, maxfun=_SEARCH_EVALUATIONS, ftol=1e-5)
+    return prior.at(scale.new_tensor(best) * scale)
 
 
 def search_scale(prior: Prior, hyperparameters: Tensor) -> Tensor:

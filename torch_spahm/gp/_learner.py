@@ -6,12 +6,12 @@ import gpytorch
 import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
-from scipy.optimize import Bounds, minimize
 from scipy.spatial import KDTree
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from torch_spahm._checks import require_count
+from torch_spahm._optimize import minimize
 from torch_spahm.gp._jitter import store_jitter
 from torch_spahm.gp._rbf_bound import (
     JITTER,
@@ -151,15 +151,9 @@ def _maximize_bound(
     # Start where neighbouring points are well correlated, whatever their number and dimension.
     spacing = np.median(KDTree(points).query(points, k=2)[0][:, 1]) if len(points) > 1 else 1.0
     start = Parameters(points, np.full(width, np.log(2 * spacing)), 0.0, np.log(0.3), 0.0)
-    result = minimize(
-        loss,
-        pack(start) / stretch,
-        jac=True,
-        method="L-BFGS-B",
-        bounds=Bounds(pack(lower) / stretch, pack(upper) / stretch),
-        options={"maxiter": max_iterations, "maxcor": 20, "ftol": 1e-8, "gtol": 1e-7},
-    )
-    return unpack(result.x)
+    first, *bounds = (pack(each) / stretch for each in (start, lower, upper))
+    options = {"maxiter": max_iterations, "maxcor": 20, "ftol": 1e-8, "gtol": 1e-7}
+    return unpack(minimize(loss, [first], *bounds, **options)[0])
 
 
 def _whitened_posterior(
