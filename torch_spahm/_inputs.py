@@ -11,13 +11,13 @@ import torch
 from scipy.sparse import issparse
 from torch import Tensor
 
+from torch_spahm._checks import MAX_MAGNITUDE, convert_array, first_unbounded, require_real
 from torch_spahm.errors import InputError
 from torch_spahm.families import Family
 
 MAX_CLIENTS = 1_000_000
 MAX_ATOMS_PER_CLIENT = 10_000
 MAX_VALUES = 2**28
-MAX_MAGNITUDE = 1e60
 
 
 def read_clients(local_atoms: Iterable[Any]) -> list[Tensor]:
@@ -73,7 +73,9 @@ def read_atoms(atoms: Any, who: str) -> Tensor:
 
 def _table(atoms: Any, who: str) -> Any:
     """Check the shape and the type, without copying a tensor, an array or a sparse matrix."""
-    if not isinstance(atoms, Tensor) and not issparse(atoms):
+    if isinstance(atoms, Tensor) or issparse(atoms):
+        require_real(atoms, who)
+    else:
         atoms = _as_array(atoms, who)
     shape = tuple(atoms.shape)
     if shape == (0,):
@@ -88,8 +90,6 @@ def _table(atoms: Any, who: str) -> Any:
             f"{who}: got shape {shape}, over the limit of {MAX_ATOMS_PER_CLIENT:,} atoms a client "
             f"and {MAX_VALUES:,} values in all."
         )
-    if atoms.is_complex() if isinstance(atoms, Tensor) else atoms.dtype.kind == "c":
-        raise InputError(f"{who}: expected real numbers, got {atoms.dtype}.")
     return atoms
 
 
@@ -112,16 +112,11 @@ def _as_array(atoms: Any, who: str) -> np.ndarray:
                 raise InputError(
                     f"{who}, row {row}: expected width {widths[0]}, as row 0 has, got {width}."
                 )
-    if np.ma.is_masked(atoms):
-        raise InputError(f"{who}: expected numbers, got masked values.")
-    try:
-        array = np.asarray(atoms)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{who}: expected a table of numbers: {error}") from error
+    array = convert_array(atoms, who, np.asarray, "a table of numbers: {}")
     if array.dtype == object:
         _check_cells(array, who)
-    elif array.dtype.kind not in "biuf":
-        raise InputError(f"{who}: expected real numbers, got dtype {array.dtype}.")
+    else:
+        require_real(array, who)
     return array
 
 
@@ -143,8 +138,8 @@ def stack(clients: list[Tensor], device: torch.device, who: str = "Client {}") -
     """Return all atoms as one finite float64 table, (N, D), on `device`."""
     # Moved first and widened after, as not every device has float64.
     atoms = torch.cat([atoms.to(device).double() for atoms in clients])
-    if atoms.numel() and not atoms.abs().max() <= MAX_MAGNITUDE:
-        row, column = (~(atoms.abs() <= MAX_MAGNITUDE)).nonzero()[0].tolist()
+    if place := first_unbounded(atoms):
+        row, column = place
         value = atoms[row, column].item()
         raise InputError(
             f"{locate(clients, row, who)}, column {column}: expected a finite number within "

@@ -2,8 +2,13 @@ import numpy as np
 import pytest
 import torch
 from scipy import special
+from scipy.stats import invwishart
 
-from torch_spahm.families._special import log_bessel_over_power, log_rising_factorials
+from torch_spahm.families._special import (
+    log_bessel_over_power,
+    log_rising_factorials,
+    log_wishart_normalizer,
+)
 
 
 @pytest.mark.parametrize("order", [0, 0.5, 4, 24, 49.5, 50, 70])
@@ -31,3 +36,12 @@ def test_rising_factorials_over_several_chunks():
     )
     found = log_rising_factorials(torch.tensor(bases), torch.tensor(counts))
     np.testing.assert_allclose(found, expected.sum(-1), rtol=1e-11)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+def test_the_wishart_normalizer_is_scipys(convert):
+    freedom, scale = np.array([2.5, 7.0, 300.0]), np.diag([0.5, 2.0, 9.0]) + 0.3
+    # At Σ = I the log density is -tr(Ψ) / 2 less the whole log normaliser.
+    whole = [-invwishart(nu, scale).logpdf(np.eye(3)) - scale.trace() / 2 for nu in freedom]
+    found = log_wishart_normalizer(convert(freedom), convert(np.linalg.slogdet(scale)[1] / 2), 3)
+    np.testing.assert_allclose(found, whole - 1.5 * freedom * np.log(2) - 1.5 * np.log(np.pi))

@@ -56,7 +56,12 @@ def test_it_is_seeded_and_sends_no_raw_row_even_with_few_rows(count):
 
 @pytest.mark.parametrize(
     ("x", "y", "count", "cause"),
-    [([0, 1], [1], 2, "y:"), ([0, np.nan], [1, 2], 2, "finite"), ([0], [1], 0, "num_inducing")],
+    [
+        ([0, 1], [1], 2, "y:"),
+        ([0, np.nan], [1, 2], 2, "finite"),
+        ([0], [1], 0, "num_inducing"),
+        (np.ma.masked_less([-999, 1], 0), [1, 2], 2, "x:.*masked"),
+    ],
 )
 def test_bad_input(x, y, count, cause):
     with pytest.raises(InputError, match=cause):

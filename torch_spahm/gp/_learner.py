@@ -151,9 +151,9 @@ def _maximize_bound(
     # Start where neighbouring points are well correlated, whatever their number and dimension.
     spacing = np.median(KDTree(points).query(points, k=2)[0][:, 1]) if len(points) > 1 else 1.0
     start = Parameters(points, np.full(width, np.log(2 * spacing)), 0.0, np.log(0.3), 0.0)
-    first, *bounds = (pack(each) / stretch for each in (start, lower, upper))
+    first, least, most = (pack(each) / stretch for each in (start, lower, upper))
     options = {"maxiter": max_iterations, "maxcor": 20, "ftol": 1e-8, "gtol": 1e-7}
-    return unpack(minimize(loss, [first], *bounds, **options)[0])
+    return unpack(minimize(loss, [first], least, most, **options)[0])
 
 
 def _whitened_posterior(

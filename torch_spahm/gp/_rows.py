@@ -6,17 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_spahm._checks import convert_array, require_real
 from torch_spahm.errors import InputError
 
 
 def as_numbers(values: Any, name: str) -> Tensor:
     """Return finite real numbers as a float64 tensor, on the device where they are."""
-    try:
-        tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name}: expected an array of numbers ({error}).") from error
-    if tensor.is_complex():
-        raise InputError(f"{name}: expected real numbers, got {tensor.dtype}.")
+    tensor = convert_array(values, name, _as_tensor, "an array of numbers ({}).")
+    require_real(tensor, name)
     if not tensor.isfinite().all():
         raise InputError(f"{name}: expected finite numbers, got NaN or infinity.")
     return tensor.double()
@@ -43,3 +40,7 @@ def as_rows(
     if y.shape != (len(x), *tasks):
         raise InputError(f"y: expected shape {(len(x), *tasks)} to match x, got {tuple(y.shape)}.")
     return x, y.movedim(0, -1).to(x.device)
+
+
+def _as_tensor(values: Any) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))

@@ -4,23 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from torch_spahm._checks import MAX_MAGNITUDE, convert_array, first_unbounded, require_real
 from torch_spahm.errors import InputError
-
-_MAX_MAGNITUDE = 1e60
 
 
 def as_sequence(values: Any, name: str = "The sequence", width: int | None = None) -> np.ndarray:
     """Return (T, D) finite float64 frames. A vector is T frames of one channel."""
-    if np.ma.is_masked(values):
-        raise InputError(f"{name}: expected numbers, got masked values.")
-    try:
-        frames = np.asarray(_off_device(values))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{name}: expected one table of numbers ({error}).") from error
-    if frames.dtype.kind not in "biuf":
-        raise InputError(f"{name}: expected real numbers, got dtype {frames.dtype}.")
+    frames = convert_array(values, name, _on_host, "one table of numbers ({}).")
+    require_real(frames, name)
     shape = frames.shape
     frames = frames[:, None] if frames.ndim == 1 else frames
     if frames.ndim != 2 or 0 in shape or width not in (None, frames.shape[1]):
@@ -29,10 +23,11 @@ def as_sequence(values: Any, name: str = "The sequence", width: int | None = Non
             f"got {shape}."
         )
     frames = frames.astype(np.float64)
-    for frame, channel in np.argwhere(~(np.abs(frames) <= _MAX_MAGNITUDE))[:1]:
+    if place := first_unbounded(torch.from_numpy(frames)):
+        frame, channel = place
         raise InputError(
             f"{name}, frame {frame}, channel {channel}: expected a finite number within "
-            f"±{_MAX_MAGNITUDE}, got {frames[frame, channel]}. Cut the sequence in two at a gap."
+            f"±{MAX_MAGNITUDE}, got {frames[frame, channel]}. Cut the sequence in two at a gap."
         )
     return frames
 
@@ -74,7 +69,8 @@ def _depth(values: Any) -> int:
     return getattr(values, "ndim", 0)
 
 
-def _off_device(values: Any) -> Any:
-    if not isinstance(values, Tensor):
-        return values
-    return values.detach().cpu().double() if values.is_floating_point() else values.detach().cpu()
+def _on_host(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        values = values.double() if values.is_floating_point() else values
+    return np.asarray(values)

@@ -12,8 +12,8 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from torch_spahm._checks import require_count
-from torch_spahm._inputs import MAX_MAGNITUDE, MAX_VALUES
+from torch_spahm._checks import MAX_MAGNITUDE, require_count
+from torch_spahm._inputs import MAX_VALUES
 from torch_spahm._moments import sum_by_label
 from torch_spahm.errors import ConvergenceWarning, InputError
 from torch_spahm.families import Family, NormalInverseWishart
@@ -132,6 +132,7 @@ class DirichletProcessMixture(ClusterMixin, BaseEstimator):
         return self.family._learner(x, torch.arange(len(x)))
 
     def _read(self, X: Any, *, reset: bool) -> Tensor:
+        # An estimator must refuse rows in scikit-learn's words, and not in those of `_checks`.
         rows = X.numpy(force=True) if isinstance(X, Tensor) else X
         x = torch.tensor(validate_data(self, rows, reset=reset, dtype=np.float64, order="C"))
         if (largest := float(x.abs().max())) > MAX_MAGNITUDE:
