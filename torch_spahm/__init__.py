@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from torch_spahm.aggregation import Aggregator
+from torch_spahm.aggregation import Aggregator, Client, Fused, run_rounds
 from torch_spahm.errors import ConvergenceWarning, FormatError, InputError
 from torch_spahm.families import Gaussian
 from torch_spahm.fusion import Fusion, fuse
@@ -11,12 +11,15 @@ from torch_spahm.prior import BetaBernoulli
 __all__ = [
     "Aggregator",
     "BetaBernoulli",
+    "Client",
     "ConvergenceWarning",
     "FormatError",
+    "Fused",
     "Fusion",
     "Gaussian",
     "InputError",
     "fuse",
+    "run_rounds",
 ]
 
 __version__ = version("torch-spahm")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,11 +14,29 @@ Arrays = Mapping[str, Tensor]
 
 
 def as_tensors(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Read tensors by name, or Flower's `ArrayRecord` of them."""
+    """Read tensors, arrays or nested lists by name, or Flower's `ArrayRecord` of them."""
     return {
-        name: value if isinstance(value, Tensor) else torch.tensor(value.numpy())
+        name: value if isinstance(value, Tensor) else torch.tensor(as_numpy(value, name))
         for name, value in arrays.items()
     }
+
+
+def as_numpy(value: Any, name: str) -> np.ndarray:
+    """Read a tensor on any device, a NumPy or Flower array, or nested lists."""
+    if isinstance(value, Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if isinstance(value, list | tuple):
+        value = [as_numpy(row, name) if isinstance(row, Tensor) else row for row in value]
+    try:
+        array = value.numpy() if hasattr(value, "numpy") else np.asarray(value)
+    except ValueError:
+        array = None
+    if array is None or array.dtype == object:
+        raise InputError(
+            f"Expected {name!r} to be a tensor, an array or equally long rows of numbers, "
+            f"got a {type(value).__name__} that is none of those."
+        )
+    return array if array.flags.c_contiguous else array.copy()
 
 
 def pack_words(words: Iterable[str]) -> Tensor:

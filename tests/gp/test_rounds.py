@@ -165,3 +165,21 @@ def test_a_model_in_place_of_a_client_or_a_fused_gp_is_named():
         gp.run_rounds(gp.GPAggregator(), [client(0), m.sgpr()])
     with pytest.raises(InputError, match=r"expected a FusedGP.*SGPR"):
         gp.PersonalGP.fit(m.sgpr(), *PARTS[0])
+
+
+def test_a_bound_is_not_compared_across_sets_of_clients():
+    """A noisy client is away for long enough to be left out. Without it, the bound is higher."""
+    x, y = PARTS[2]
+    noise = torch.randn(len(y), generator=torch.Generator().manual_seed(0))
+    clients = [client(0), client(1), gp.GPClient(m.SGPR(x, y + 0.3 * noise, grid(4.3, 5.7, 3)))]
+
+    def train(context, shared):
+        j = context.node_config["partition-id"]
+        return None if (j, shared.config["server-round"]) == (2, 2) else clients[j]
+
+    aggregator = gp.GPAggregator("exact", learning_steps=1)
+    result = simulate(SPAHMStrategy(aggregator=aggregator, max_retries=0), client_app(train), 3)
+    fused = gp.FusedGP.from_arrays(result.arrays)
+    assert fused.clients == ["0", "1", "2"]
+    assert (fused.predict(x).mean - m.curve(x)).square().mean().sqrt() < 0.25
+    assert fused.predict(x).variance.max() < 0.2 * fused.predict(x + 100).variance.min()

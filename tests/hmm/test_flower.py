@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.hmm.chains import CORNERS, gaussian_hmm
-from torch_spahm.errors import InputError
+from torch_spahm import Gaussian, InputError
 from torch_spahm.hmm import FusedHMM, HMMAggregator, HMMClient, fuse_models
 from torch_spahm.strategies import Limits, SPAHMStrategy, client_app, simulate
 
@@ -96,3 +96,11 @@ def test_the_tutorial_runs(tmp_path, monkeypatch, capsys):
     assert "Through Flower: FusedHMM(5 states" in printed
     assert float(printed.splitlines()[-1].split()[1]) > 0.95
     assert (tmp_path / "regimes.png").stat().st_size > 0
+
+
+def test_a_family_matches_states_by_their_means_alone(device):
+    family = Gaussian(mean=0.0, prior_variance=100.0, noise_variance=0.01)
+    shifted = gaussian_hmm(CORNERS[:2] + 0.05)
+    assert fuse_models([MODELS[0], shifted], family=family, device=device).num_states == 3
+    exacting = Gaussian(mean=0.0, prior_variance=100.0, noise_variance=1e-6)
+    assert fuse_models([MODELS[0], shifted], family=exacting, device=device).num_states == 5

@@ -58,16 +58,6 @@ def test_flower_gives_what_plain_python_gives(kind, rounds):
         np.testing.assert_allclose(client.predictor(received[index]).means_, fused.model.means_)
 
 
-def test_refinement_resumes_from_a_checkpoint(tmp_path):
-    models = fit_all("full")
-    clients = [MixtureClient(model, x) for model, x in zip(models, ROWS, strict=True)]
-    for num_rounds in (2, 4):
-        aggregator = MixtureAggregator(3, tol=0)
-        result, _ = federate(clients, aggregator, num_rounds, checkpoint_dir=tmp_path)
-    expected = fuse_models(models, data=ROWS, refinement_rounds=3, tol=0)
-    np.testing.assert_allclose(FusedMixture.from_arrays(result.arrays).scores, expected.scores)
-
-
 def test_each_client_gets_kmeans_in_its_own_dtype():
     rows = [ROWS[0].astype(np.float32), ROWS[1]]
     clients = [MixtureClient(KMeans(3, random_state=0).fit(x)) for x in rows]

@@ -8,8 +8,9 @@ from rich.progress import Progress
 from torch_spahm import Gaussian
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator
 from torch_spahm.errors import InputError
-from torch_spahm.strategies._embedded import EmbeddedEngine, server_identity
-from torch_spahm.strategies._grids import SimulationGrid
+from torch_spahm.strategies._simulation.embedded import EmbeddedEngine
+from torch_spahm.strategies._simulation.grid import SimulationGrid
+from torch_spahm.strategies._simulation.internals import server_identity
 
 TRUTH = np.array([[0.0, 0], [10, 0], [0, 10], [10, 10], [20, 5], [-10, 5], [5, 20]])
 HELD = [[0, 1, 2], [2, 0], [3, 1, 0, 2], [1, 3, 4], [4, 0, 3], [5, 1]]

@@ -18,10 +18,11 @@ from tests.strategies.federations import (
     plain_app,
     run,
 )
+from torch_spahm import Aggregator, BetaBernoulli, Gaussian
+from torch_spahm._rounds import checkpoints
 from torch_spahm._storage import write_tensors
 from torch_spahm.errors import FormatError
 from torch_spahm.strategies import SPAHMStrategy, client_app
-from torch_spahm.strategies._ledger import Ledger
 
 FILE = "checkpoint.safetensors"
 VERSION_1 = Path(__file__).with_name("checkpoint-v1.safetensors")
@@ -116,9 +117,10 @@ def test_a_version_1_file_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "version", "cause"),
     [
-        ("checkpoint", 2, "Upgrade"),
+        ("checkpoint", 3, "Upgrade"),
         ("fusion", 1, "got torch-spahm/fusion"),
         ("checkpoint", 1, "lacks"),
+        ("checkpoint", 2, "lacks"),
     ],
 )
 def test_other_files_get_a_clear_error(kind, version, cause, tmp_path):
@@ -141,7 +143,35 @@ def test_damage_anywhere_is_noticed_or_harmless(where, mask, truncate, tmp_path_
     path = tmp_path_factory.getbasetemp() / "damaged.safetensors"
     path.write_bytes(data[:at] if truncate else data)
     try:
-        ledger = Ledger.load(path, "Aggregator")
+        state = checkpoints.load(path, Aggregator())
     except FormatError:
         return
-    torch.testing.assert_close(ledger.state, Ledger.load(VERSION_1, "Aggregator").state)
+    torch.testing.assert_close(state.arrays, checkpoints.load(VERSION_1, Aggregator()).arrays)
+
+
+class Shrinking(Aggregator):
+    def __init__(self, factor=1.0, anchors=None, **options):
+        super().__init__(**options)
+        self._factor, self.anchors, self.calls = factor, anchors, []
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "named"),
+    [
+        ({"factor": 1}, {"factor": 0.5}, r"factor=1 \(now 0.5\)"),
+        ({"anchors": torch.zeros(99)}, {"anchors": torch.ones(99)}, "anchors="),
+        ({"family": Gaussian(noise_variance=1)}, {"family": Gaussian(noise_variance=2)}, "family="),
+        ({}, {"prior": BetaBernoulli(mass=3)}, "prior=None"),
+    ],
+)
+def test_other_settings_are_refused_by_name(first, second, named, tmp_path):
+    def resume(aggregator, rounds):
+        strategy = SPAHMStrategy(aggregator=aggregator, checkpoint_dir=tmp_path)
+        return run(strategy, Network(plain_app(), OLD_NODES), rounds)
+
+    resume(Shrinking(**first), 1)
+    with pytest.raises(FormatError, match=named):
+        resume(Shrinking(**second), 2)
+    same = Shrinking(**first, device="cpu")
+    same.calls.append("not a setting")
+    assert list(resume(same, 2).train_metrics_clientapp) == [2]

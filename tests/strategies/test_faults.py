@@ -141,9 +141,10 @@ def test_a_timeout(first, caplog):
     assert_left_out(network, "no reply in time", caplog)
 
 
-def test_a_vanished_node_for_which_the_superlink_answers(first, caplog):
+@pytest.mark.parametrize("echo", [{}, {"_message_type": "system", "_group_id": ""}])
+def test_a_vanished_node_for_which_the_superlink_answers(echo, first, caplog):
     def superlink_error(reply):
-        reply.metadata.__dict__["_src_node_id"] = 1
+        reply.metadata.__dict__.update(_src_node_id=1, **echo)
         return Message(error=Error(5, "node unavailable"), metadata=reply.metadata)
 
     network = federation(lambda _: content(GOOD), first)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
+from flwr.common import ndarrays_to_parameters
 from flwr.server import ServerConfig
 from flwr.server.compat import start_grid
 from flwr.serverapp import ServerApp
@@ -86,3 +87,33 @@ def test_named_arrays_serve_other_stages():
     pooled = np.concatenate([local_atoms(index) for index in range(4)])
     np.testing.assert_allclose(strategy.arrays["centre"], pooled.mean(0))
     assert history.metrics_distributed_fit["aggregated"] == [(1, 1), (2, 1)]
+
+
+def test_fedavgs_other_options():
+    seen = []
+
+    def evaluate_fn(server_round, arrays, config):
+        seen.append((server_round, arrays[0].shape, config["array-names"].split(",")[0]))
+        return 0.5, {"atoms": len(arrays[0])}
+
+    strategy = LegacySPAHMStrategy(
+        evaluate_fn=evaluate_fn,
+        initial_parameters=ndarrays_to_parameters([np.ones((1, 2))]),
+        fit_metrics_aggregation_fn=lambda pairs: {"rows": sum(count for count, _ in pairs)},
+        evaluate_metrics_aggregation_fn=lambda pairs: {"reports": len(pairs)},
+        inplace=False,
+    )
+    history = run_legacy(strategy, lambda index: Client(index, None), 4, 1)
+    assert seen == [(0, (1, 2), "atoms"), (1, (5, 2), "atoms")]
+    assert history.losses_centralized == [(0, 0.5), (1, 0.5)]
+    assert history.metrics_distributed_fit["rows"] == [(1, 12)]
+    assert history.metrics_distributed["reports"] == [(1, 4)]
+    assert 0 < history.losses_distributed[0][1] < 0.4
+    assert strategy.arrays.clients == ["0", "1", "2", "3"]
+
+
+def test_without_accept_failures_one_fault_voids_the_round_and_nothing_is_evaluated():
+    strategy = LegacySPAHMStrategy(accept_failures=False, evaluate_fn=lambda *_: 1 / 0)
+    history = run_legacy(strategy, lambda index: Client(index, list), 5, 1)
+    assert history.metrics_distributed_fit["aggregated"] == [(1, 0)]
+    assert not strategy.arrays

@@ -3,12 +3,11 @@ import io
 import logging
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
-from flwr.supercore import telemetry
 from rich.console import Console
 from rich.progress import Progress
 
@@ -17,7 +16,6 @@ from tests.strategies.offline import needs_ray, offline_environment
 from torch_spahm.errors import InputError
 from torch_spahm.strategies import (
     SPAHMStrategy,
-    _ray,
     client_app,
     load_tensors,
     save_tensors,
@@ -78,7 +76,8 @@ def test_the_ray_engine_switches_off_outside_calls_and_restores_the_environment(
     constants = importlib.import_module("ray._private.ray_constants")
     monkeypatch.setattr(constants, "ENABLE_RAY_CLUSTER", True)
     monkeypatch.setattr("ray.init", stop_at_init)
-    monkeypatch.setattr(_ray, "telemetry", stand_in := SimpleNamespace())
+    telemetry = importlib.import_module(importlib.import_module("flwr.common").event.__module__)
+    monkeypatch.setattr(telemetry, "FLWR_TELEMETRY_ENABLED", "unset")
     monkeypatch.delenv("RAY_USAGE_STATS_ENABLED")
     before = dict(os.environ)
     with pytest.raises(InterruptedError):
@@ -86,8 +85,7 @@ def test_the_ray_engine_switches_off_outside_calls_and_restores_the_environment(
     assert seen["has_file"]
     assert (seen["cluster"], constants.ENABLE_RAY_CLUSTER) == (False, True)
     assert seen["HOME"] != before["HOME"]
-    assert seen["RAY_USAGE_STATS_ENABLED"] == stand_in.FLWR_TELEMETRY_ENABLED == "0"
-    assert hasattr(telemetry, "FLWR_TELEMETRY_ENABLED")
+    assert seen["RAY_USAGE_STATS_ENABLED"] == telemetry.FLWR_TELEMETRY_ENABLED == "0"
     assert dict(os.environ) == before
 
 
@@ -148,3 +146,23 @@ def test_bad_arguments_name_the_cause():
         simulate(server, client, 2, engine="dask")
     with pytest.raises(InputError, match="run_config"):
         simulate(server, client, 2, num_rounds=2)
+
+
+@pytest.mark.parametrize("hand_written", [False, True])
+def test_an_error_that_a_mod_misaddresses_ends_the_round_at_once(hand_written, monkeypatch, caplog):
+    def refuse(message, context, call_next):  # as Flower's LocalDpMod does
+        return Message(Error(7, "the keys do not match"), reply_to=call_next(message, context))
+
+    monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waited"))
+    app = client_app(lambda *_: local_atoms(0), mods=[refuse])
+    if hand_written:
+        app = ClientApp(mods=[refuse])
+        app.train()(lambda message, _: Message(RecordDict(), reply_to=message))
+    assert not simulate(SPAHMStrategy(), app, 2).arrays
+    assert caplog.text.count("error 7: the keys do not match") == 2
+
+
+def test_an_engine_says_so_when_it_does_not_know_flowers_internals(monkeypatch):
+    monkeypatch.delattr("flwr.common.serde.context_to_proto")
+    with pytest.raises(RuntimeError, match=r"does not know the internals of Flower 1\.\d+"):
+        simulate(SPAHMStrategy(), plain_app(), 2)

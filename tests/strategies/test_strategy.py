@@ -23,7 +23,7 @@ from torch_spahm import fuse
 from torch_spahm.aggregation import Aggregator
 from torch_spahm.errors import InputError
 from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
-from torch_spahm.strategies._embedded import server_identity
+from torch_spahm.strategies._simulation.internals import server_identity
 
 
 def assert_holds_its_assignment(message, client, fused):
@@ -190,3 +190,21 @@ def test_sampling_leaves_global_random_state_alone():
 def test_bad_options_are_refused_before_any_client_trains(options, error, cause):
     with pytest.raises(error, match=cause):
         SPAHMStrategy(**options)
+
+
+@pytest.mark.parametrize(
+    ("timeout", "least", "most"), [(60, 60, 60), (1e6, 1e6, 1e6), (None, 1e9, 1e10)]
+)
+def test_a_message_lives_as_long_as_its_timeout(timeout, least, most):
+    network, seen = Network(plain_app(), [7, 8]), set()
+    send = network.send_and_receive
+
+    def spy(messages, *, timeout):
+        seen.update((message.metadata.ttl, timeout) for message in messages)
+        return send(messages)
+
+    network.send_and_receive = spy
+    assert run(SPAHMStrategy(roll_call=True), network, timeout=timeout).arrays
+    [(ttl, waited)] = seen
+    assert least <= ttl <= most
+    assert waited == timeout

@@ -191,3 +191,14 @@ def test_a_series_may_map_words_to_columns_or_list_them():
 def test_an_unknown_device_is_named():
     with pytest.raises(InputError, match="got 'gpu'"):
         fuse_models(MODELS, vocabularies=VOCABULARIES, device="gpu")
+
+
+def test_a_clients_predictor_reads_its_own_columns_as_the_fused_model_reads_all():
+    fused = fuse_models(MODELS, vocabularies=VOCABULARIES)
+    words = VOCABULARIES[0]
+    assert len(words) < len(fused.vocabulary)
+    own = np.random.default_rng(0).poisson(2, (5, len(words)))
+    padded = np.zeros((5, len(fused.vocabulary)))
+    padded[:, [fused.vocabulary.index(word) for word in words]] = own
+    predictor = LDAClient(MODELS[0], words).predictor(fused.to_arrays())
+    np.testing.assert_allclose(predictor.transform(own), fused.model.transform(padded))

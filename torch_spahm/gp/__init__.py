@@ -1,9 +1,10 @@
 """Federated sparse Gaussian processes, for GPyTorch models."""
 
+from torch_spahm.aggregation import run_rounds
 from torch_spahm.gp._aggregator import GPAggregator
 from torch_spahm.gp._client import GPClient, PrivacyWarning
 from torch_spahm.gp._fused import FusedGP
-from torch_spahm.gp._in_process import fuse_models, run_rounds
+from torch_spahm.gp._in_process import fuse_models
 from torch_spahm.gp._learner import SparseGP, fit_sparse_gp
 from torch_spahm.gp._models import UnsupportedModelError
 from torch_spahm.gp._personal import PersonalGP

@@ -10,7 +10,6 @@ from torch_spahm._checks import require_count, require_shapes
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.families import Family
-from torch_spahm.fusion import fuse
 from torch_spahm.gp import _exact, _messages
 from torch_spahm.gp._factors import choose_prior, condition, median
 from torch_spahm.gp._fused import FusedGP, check_prior, write_fused, write_prior
@@ -71,7 +70,7 @@ class GPAggregator(Aggregator):
         if points is not None and mode == "paper":
             raise InputError("mode='paper' finds its values by matching, so it takes no points.")
         self.points = None if points is None else as_inputs(points, "points").detach().clone()
-        self._like = None if like is None else open_model(like).prior()
+        self._like_prior = None if like is None else open_model(like).prior()
 
     @property
     def num_rounds(self) -> int:
@@ -86,6 +85,12 @@ class GPAggregator(Aggregator):
         if self._reads_rows and "_rounds" in state:
             return _exact.next_stage(state, self.learning_steps)
         return MATCH
+
+    def may_sample(self, stage: str) -> bool:
+        return not self._reads_rows  # else the match is the only one, and places every point
+
+    def clients_changed(self, state: Arrays) -> Arrays:
+        return {name: value for name, value in state.items() if name != "bound"}
 
     def request(self, stage: str, state: Arrays) -> Arrays:
         if stage == MATCH:
@@ -125,7 +130,9 @@ class GPAggregator(Aggregator):
         return Aggregate(_exact.take_sums(state, self._prior_of(state), sums))
 
     def _prior_of(self, arrays: Arrays) -> Prior:
-        return Prior.from_blueprint(arrays["blueprint"], arrays["hyperparameters"], self._like)
+        return Prior.from_blueprint(
+            arrays["blueprint"], arrays["hyperparameters"], self._like_prior
+        )
 
     def _check_upload(self, reply: Arrays) -> None:
         if missing := {"atoms", "blueprint", "hyperparameters"} - reply.keys():
@@ -190,9 +197,7 @@ class GPAggregator(Aggregator):
             unmatched = [torch.full((len(atoms),), -1, device=device) for atoms in local_atoms]
             counts = torch.zeros(len(self.points), dtype=torch.int64, device=device)
             return self.points.to(device), counts, unmatched
-        fusion = fuse(
-            local_atoms, family=self.family, prior=self.prior, seed=self.seed, device=device
-        )
+        fusion = self._fuse_atoms(local_atoms)
         atoms, counts = member_means(fusion, local_atoms), fusion.counts
         if len(atoms) <= self.max_inducing:
             return atoms, counts, fusion.assignments

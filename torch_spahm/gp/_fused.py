@@ -1,26 +1,22 @@
 """The fused GP: predicting with it, handing it to a model, and storing it."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
-from torch_spahm._arrays import as_tensors
 from torch_spahm._checks import require_shapes
-from torch_spahm._storage import PathLike, read_tensors, write_tensors
-from torch_spahm.aggregation import Arrays
-from torch_spahm.errors import FormatError, InputError
+from torch_spahm._rounds.result import require_result
+from torch_spahm.aggregation import Arrays, Fused
+from torch_spahm.errors import InputError
 from torch_spahm.gp._linalg import pack_lower, packed_size, unpack_lower
-from torch_spahm.gp._messages import Layout, on_device
+from torch_spahm.gp._messages import MODES, Layout, on_device
 from torch_spahm.gp._models import open_model
 from torch_spahm.gp._posterior import Basis, LazyCovariance, Posterior, as_distribution
 from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._rows import as_inputs
 from torch_spahm.gp._sums import row_sums
-
-_KIND = "fused-gp"
-_VERSION = 1
 
 
 class Predictor:
@@ -66,18 +62,26 @@ class Predictor:
         raise NotImplementedError
 
 
-class FusedGP(Predictor):
+class FusedGP(Fused, Predictor):
     """A sparse GP that holds what all the clients know.
 
-    Get one from `fuse_models`, `from_arrays` or `load`.
+    Get one from `fuse_models`, `from_arrays` or `load`. For a custom mean or kernel, the last two
+    need ``like=``, a model of the clients' architecture.
 
     Attributes:
         noise: The noise variance, () or (T,), if the clients' likelihoods are Gaussian. Else None.
+        counts: (L,) how many clients hold each inducing point: 0 where that is not known.
     """
 
-    def __init__(self, posterior: Posterior, noise: Tensor | None) -> None:
+    _KIND = "fused-gp"
+
+    def __init__(
+        self, posterior: Posterior, noise: Tensor | None, counts: Tensor | None = None
+    ) -> None:
         self._posterior, self._prior = posterior, posterior.basis.prior
         self.noise = noise
+        unknown = posterior.mean.new_zeros(posterior.mean.shape[-1], dtype=torch.int64)
+        self.counts = unknown if counts is None else counts
 
     @property
     def inducing_points(self) -> Tensor:
@@ -109,30 +113,18 @@ class FusedGP(Predictor):
 
     def to(self, device: torch.device | str) -> "FusedGP":
         """Return a copy that computes on `device`."""
-        return read_fused(on_device(write_fused(self), device), self._prior)
+        moved = read_fused(on_device(self._write(), device), self._prior)
+        moved.clients, moved.assignments = self.clients, self.assignments
+        return moved
 
     @classmethod
-    def from_arrays(cls, arrays: Arrays, *, like: Any = None) -> "FusedGP":
-        """Build the fused GP from a `GPAggregator`'s result.
+    def _read(cls, arrays: Arrays, *, like: Any = None) -> Self:  # type: ignore[override]
+        found = read_fused(arrays, None if like is None else open_model(like).prior())
+        return cls(found._posterior, found.noise, found.counts)
 
-        Args:
-            arrays: The result's tensors by name, or Flower's `ArrayRecord` of them.
-            like: A model of the clients' architecture. Only a custom mean or kernel needs it.
-        """
-        tensors = as_tensors(arrays)
-        return read_fused(tensors, None if like is None else open_model(like).prior())
-
-    def save(self, path: PathLike) -> None:
-        """Write a versioned safetensors file."""
-        write_tensors(path, _KIND, _VERSION, write_fused(self), {})
-
-    @classmethod
-    def load(cls, path: PathLike, *, like: Any = None) -> "FusedGP":
-        """Read what `save` wrote, onto the CPU. `like` is as in `from_arrays`."""
-        _, tensors, _ = read_tensors(path, _KIND, _VERSION)
-        if "blueprint" not in tensors:
-            raise FormatError(f"{path} is damaged: it holds no prior.")
-        return cls.from_arrays(tensors, like=like)
+    def _write(self) -> Arrays:
+        mode = torch.tensor(MODES.index("posterior"))
+        return write_fused(self) | {"counts": self.counts, "mode": mode}
 
     def __repr__(self) -> str:
         count, width = self._posterior.basis.points.shape
@@ -183,15 +175,11 @@ def check_prior(prior: Prior, points: Tensor, arrays: Arrays) -> None:
 
 def read_fused(arrays: Arrays, like: Prior | None) -> FusedGP:
     """Rebuild a fused GP. The paper's result has no q, only values to condition on."""
-    if missing := {"atoms", "blueprint", "hyperparameters"} - arrays.keys():
-        raise InputError(
-            f"Expected the result of a GPAggregator, got no {', '.join(sorted(missing))} among "
-            f"{sorted(arrays)}. Did any round succeed?"
-        )
+    require_result(arrays, {"atoms", "blueprint", "hyperparameters"}, "a GPAggregator")
     arrays = on_device(arrays, arrays["atoms"].device)
     prior = Prior.from_blueprint(arrays["blueprint"], arrays["hyperparameters"], like)
     layout = Layout(prior.width, prior.tasks)
-    size, noise = len(arrays["atoms"]), arrays.get("noise")
+    size, noise, counts = len(arrays["atoms"]), arrays.get("noise"), arrays.get("counts")
     require_shapes(arrays, {"atoms": (size, layout.atom_width)})
     basis = Basis(prior, layout.points(arrays["atoms"]))
     check_prior(prior, basis.points, arrays)
@@ -199,10 +187,12 @@ def read_fused(arrays: Arrays, like: Prior | None) -> FusedGP:
         require_shapes(
             arrays, {"mean": (*prior.tasks, size), "root": (*prior.tasks, packed_size(size))}
         )
-        return FusedGP(Posterior(basis, arrays["mean"], unpack_lower(arrays["root"])), noise)
+        return FusedGP(
+            Posterior(basis, arrays["mean"], unpack_lower(arrays["root"])), noise, counts
+        )
     require_shapes(arrays, {"counts": (size,)})
     sums = row_sums(basis, basis.points, layout.values(arrays["atoms"]), arrays["counts"].double())
-    return FusedGP(sums.posterior(basis, value_noise(prior, basis.points, noise)), noise)
+    return FusedGP(sums.posterior(basis, value_noise(prior, basis.points, noise)), noise, counts)
 
 
 def value_noise(prior: Prior, points: Tensor, noise: Tensor | None) -> Tensor:

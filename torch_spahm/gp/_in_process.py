@@ -1,37 +1,15 @@
-"""The same rounds in plain Python, with no transport."""
+"""Fusing GPs in plain Python, with no transport."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from torch_spahm import _rounds
-from torch_spahm._rounds import naming, one_each
-from torch_spahm.aggregation import Arrays
+from torch_spahm._rounds.in_process import make_clients, run_rounds
 from torch_spahm.errors import InputError
 from torch_spahm.gp._aggregator import GPAggregator
 from torch_spahm.gp._client import GPClient
 from torch_spahm.gp._fused import FusedGP
-from torch_spahm.gp._scaling import ScalingAggregator, ScalingClient
-
-
-def run_rounds(
-    aggregator: GPAggregator | ScalingAggregator, clients: Sequence[GPClient | ScalingClient]
-) -> Arrays:
-    """Run the aggregator's rounds here, and return the result that the clients would be sent.
-
-    Raises:
-        InputError: Naming the first client that cannot take part. None is left out in silence.
-    """
-    clients = list(clients)
-    for index, client in enumerate(clients):
-        if not hasattr(client, "reply"):
-            raise InputError(
-                f"Client {index}: expected a GPClient or a ScalingClient, got "
-                f"{type(client).__name__}. Wrap each model as GPClient(model)."
-            )
-    with torch.inference_mode(False):  # the search for hyperparameters needs gradients
-        return _rounds.run_rounds(aggregator, clients).state
 
 
 def fuse_models(
@@ -67,13 +45,12 @@ def fuse_models(
     models = list(models)
     if not models:
         raise InputError("Expected at least one model, got none.")
-    likelihoods = one_each(likelihoods, "likelihoods", len(models))
-    data = one_each(data, "data", len(models))
-    clients = []
-    for index, (model, likelihood, rows) in enumerate(zip(models, likelihoods, data, strict=True)):
-        with naming(index):
-            if rows is not None and not (isinstance(rows, tuple | list) and len(rows) == 2):
-                raise InputError(f"data: expected a pair (x, y), got {type(rows).__name__}.")
-            clients.append(GPClient(model, *(rows or ()), likelihood=likelihood))
+    clients = make_clients(_client, models, likelihoods=likelihoods, data=data)
     aggregator = GPAggregator(mode, **({"like": models[0]} | options))
     return FusedGP.from_arrays(run_rounds(aggregator, clients), like=models[0])
+
+
+def _client(model: Any, likelihood: Any, rows: Any) -> GPClient:
+    if rows is not None and not (isinstance(rows, tuple | list) and len(rows) == 2):
+        raise InputError(f"data: expected a pair (x, y), got {type(rows).__name__}.")
+    return GPClient(model, *(rows or ()), likelihood=likelihood)

@@ -70,7 +70,7 @@ class PersonalGP(Predictor):
 
     def save(self, path: PathLike) -> None:
         """Write a versioned safetensors file, which includes the shared model."""
-        parts = [self._region, *map(write_fused, [self.shared, *self._corrections])]
+        parts = [self._region, self.shared.to_arrays(), *map(write_fused, self._corrections)]
         tensors = {
             f"{i}/{name}": value for i, part in enumerate(parts) for name, value in part.items()
         }

@@ -9,27 +9,39 @@ from torch import Tensor
 
 from torch_spahm.aggregation import Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
+from torch_spahm.families import Family
 from torch_spahm.hmm._matching import match_states
 from torch_spahm.hmm._parameters import Parameters, pool
 from torch_spahm.prior import BetaBernoulli
 
 
 class HMMAggregator(Aggregator):
-    """Fuses HMMs in one round, for `SPAHMStrategy`, on the CPU. Its clients are `HMMClient`s.
+    """Fuses HMMs in one round, for `SPAHMStrategy`. Its clients are `HMMClient`s.
 
     Args:
         max_frames: The most frames that a state counts as in the matching, though not in the
             pooling. Lower it to match states that differ more. By default it is learned.
+        family: For the matcher, which then sees only each state's mean frame, after the mean of
+            the frame before if emissions are autoregressive. By default it sees whole emissions.
         prior: For the matcher.
         seed: For the matcher.
+        device: Where a given `family` builds its costs. All else is computed on the CPU.
     """
 
     def __init__(
-        self, *, max_frames: float | None = None, prior: BetaBernoulli | None = None, seed: int = 0
+        self,
+        *,
+        max_frames: float | None = None,
+        family: Family | None = None,
+        prior: BetaBernoulli | None = None,
+        seed: int = 0,
+        device: torch.device | str | None = None,
     ) -> None:
-        super().__init__(prior=prior, seed=seed)
+        super().__init__(family=family, prior=prior, seed=seed, device=device)
         if max_frames is not None and not (isinstance(max_frames, Real) and max_frames >= 1):
             raise InputError(f"max_frames: expected a number of at least 1, got {max_frames!r}.")
+        if max_frames is not None and family is not None:
+            raise InputError("Expected max_frames or family, got both: a family sees no frames.")
         self.max_frames = max_frames
 
     def check(self, stage: str, state: Arrays, reply: Arrays) -> None:
@@ -56,4 +68,7 @@ class HMMAggregator(Aggregator):
         return reordered.write() | {"counts": state["counts"][order]}
 
     def _match(self, models: list[Parameters]) -> list[Tensor]:
-        return match_states(models, self.max_frames, self.prior, self.seed)
+        if self.family is None:
+            return match_states(models, self.max_frames, self.prior, self.seed)
+        fusion = self._fuse_atoms([torch.from_numpy(model.moments.means) for model in models])
+        return [rows.cpu() for rows in fusion.assignments]

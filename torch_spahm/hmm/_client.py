@@ -4,6 +4,7 @@ from typing import Any
 
 from torch_spahm.aggregation import MATCH, Arrays
 from torch_spahm.errors import InputError
+from torch_spahm.hmm._fused import FusedHMM
 from torch_spahm.hmm._hmmlearn import from_hmmlearn, is_gaussian_hmm
 from torch_spahm.hmm._model import HMM
 
@@ -18,7 +19,8 @@ class HMMClient:
     """
 
     def __init__(self, model: Any, sequences: Any = None) -> None:
-        if is_gaussian_hmm(model):
+        self._is_hmmlearn = is_gaussian_hmm(model)
+        if self._is_hmmlearn:
             self._parameters = from_hmmlearn(model, sequences)
         elif not isinstance(model, HMM):
             raise InputError(
@@ -39,3 +41,8 @@ class HMMClient:
                 "Give the server's strategy aggregator=HMMAggregator()."
             )
         return self._parameters.write()
+
+    def predictor(self, result: Arrays) -> Any:
+        """Build the fused model from the server's result: hmmlearn's, if this client's is."""
+        fused = FusedHMM.from_arrays(result)
+        return fused.to_hmmlearn() if self._is_hmmlearn else fused

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_spahm._rounds import naming, one_each, run_rounds
+from torch_spahm._rounds.in_process import make_clients, naming, one_each, run_rounds
 from torch_spahm.errors import InputError
 from torch_spahm.hmm._aggregator import HMMAggregator
 from torch_spahm.hmm._client import HMMClient
@@ -30,23 +30,16 @@ def fuse_models(
         data: For hmmlearn models, each one's sequences or None; see `HMMClient`.
         assignments: A matching to use instead of SPAHM's: for each model, (K_j,) fused states
             counted from 0. Several states of one model may share one.
-        **options: For `HMMAggregator`: `max_frames`, `prior` and `seed`.
+        **options: For `HMMAggregator`, such as `max_frames` and `seed`.
 
     Raises:
         InputError: Naming the client and the cause.
     """
-    if not isinstance(models, Iterable):
-        raise InputError(f"Expected a list of models, got one {type(models).__name__}.")
-    models = list(models)
-    clients = []
-    for index, sequences in enumerate(one_each(data, "data", len(models))):
-        with naming(index):
-            clients.append(HMMClient(models[index], sequences))
+    clients = make_clients(HMMClient, models, data=data)
     aggregator = HMMAggregator(**options)
     if assignments is not None:
-        aggregator = _GivenMatching(one_each(assignments, "assignments", len(models)))
-    outcome = run_rounds(aggregator, clients)
-    return FusedHMM.from_arrays(outcome.state, outcome.assignments or ())
+        aggregator = _GivenMatching(one_each(assignments, "assignments", len(clients)))
+    return FusedHMM.from_arrays(run_rounds(aggregator, clients))
 
 
 class _GivenMatching(HMMAggregator):

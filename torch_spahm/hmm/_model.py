@@ -9,13 +9,13 @@ from scipy.linalg import solve_triangular
 from torch import Tensor
 
 from torch_spahm._storage import PathLike, read_tensors, write_tensors
-from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import FormatError, InputError
 from torch_spahm.hmm._chain import Marginals, Timeline, forward_backward, viterbi
 from torch_spahm.hmm._hmmlearn import to_hmmlearn
 from torch_spahm.hmm._parameters import EMISSIONS, Parameters
 from torch_spahm.hmm._sequences import as_sequence, as_sequences
 
+_KIND = "hmm"
 _VERSION = 1
 
 
@@ -29,8 +29,6 @@ class HMM:
     Attributes:
         bounds: The variational bound after each update of the best climb. Empty if fused.
     """
-
-    _KIND = "hmm"
 
     def __init__(self, parameters: Parameters, *, bounds: Sequence[float] = ()) -> None:
         self._parameters = parameters
@@ -110,30 +108,23 @@ class HMM:
 
     def save(self, path: PathLike) -> None:
         """Write one versioned safetensors file, atomically."""
-        write_tensors(path, self._KIND, _VERSION, *self._stored())
+        write_tensors(path, _KIND, _VERSION, self._parameters.write(), {"bounds": self.bounds})
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        """Read what this class's `save` wrote. Nothing is unpickled.
+        """Read what `save` wrote. Nothing is unpickled.
 
         Raises:
             FormatError: If the file is damaged, of another kind, or from a newer release.
         """
-        _, tensors, fields = read_tensors(path, cls._KIND, _VERSION)
+        _, tensors, fields = read_tensors(path, _KIND, _VERSION)
         try:
-            return cls._restore(tensors, fields)
+            return cls(Parameters.read(tensors), bounds=fields["bounds"])
         except (InputError, KeyError, TypeError) as error:
             raise FormatError(f"{path} is damaged: {error}") from error
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.num_states} states, {self._parameters.kind})"
-
-    def _stored(self) -> tuple[Arrays, dict[str, Any]]:
-        return self._parameters.write(), {"bounds": self.bounds}
-
-    @classmethod
-    def _restore(cls, tensors: Arrays, fields: dict[str, Any]) -> Self:
-        return cls(Parameters.read(tensors), bounds=fields["bounds"])
 
     def _roots(self) -> np.ndarray:
         return np.linalg.cholesky(self._parameters.emissions.covariances)

@@ -60,6 +60,12 @@ class MixtureAggregator(Aggregator):
             return None
         return STATISTICS
 
+    def may_sample(self, stage: str) -> bool:
+        return not self.refinement_rounds  # else the match is the only one
+
+    def clients_changed(self, state: Arrays) -> Arrays:
+        return {**state, "_first_comparable": torch.tensor(len(state["scores"]))}
+
     def request(self, stage: str, state: Arrays) -> Arrays:
         return {} if stage == MATCH else self.result(state)
 
@@ -127,7 +133,7 @@ class MixtureAggregator(Aggregator):
         return Aggregate(state, assignments)
 
     def _has_converged(self, state: Arrays) -> bool:
-        if len(state["scores"]) < 2:
+        if len(state["scores"]) - state.get("_first_comparable", 0) < 2:
             return False
         before, after = state["scores"][-2:].tolist()
         unit = abs(before) if Components.read(state).kind == "kmeans" else 1.0

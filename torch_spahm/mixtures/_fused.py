@@ -1,20 +1,20 @@
 """The fused mixture."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
-from torch import Tensor
+import torch
 
-from torch_spahm._arrays import as_tensors, unpack_words
-from torch_spahm.errors import InputError
+from torch_spahm._arrays import pack_words, unpack_words
+from torch_spahm._rounds.result import require_result
+from torch_spahm.aggregation import Arrays, Fused
 from torch_spahm.mixtures._components import Components
-from torch_spahm.mixtures._estimators import build_model
+from torch_spahm.mixtures._estimators import build_model, read_model
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FusedMixture:
+class FusedMixture(Fused):
     """A working scikit-learn estimator, and where its components came from.
 
     Attributes:
@@ -28,26 +28,27 @@ class FusedMixture:
     """
 
     model: Any
-    assignments: list[np.ndarray]
+    assignments: list[np.ndarray] = field(default_factory=list)
     counts: np.ndarray
     scores: np.ndarray
 
+    _KIND = "fused-mixture"
+
     @classmethod
-    def from_arrays(
-        cls, arrays: Mapping[str, Any], assignments: Sequence[Tensor] = ()
-    ) -> "FusedMixture":
-        """Read a `MixtureAggregator`'s result. Under Flower, only clients have assignments."""
-        if missing := {"atoms", "counts", "scores", "single"} - arrays.keys():
-            raise InputError(
-                f"Expected the result of a MixtureAggregator, got no {', '.join(sorted(missing))} "
-                f"among {sorted(arrays)}. Did any round succeed?"
-            )
-        result = as_tensors(arrays)
-        components = Components.read(result)
-        dtype = np.float32 if result["single"] else np.float64
+    def _read(cls, arrays: Arrays) -> Self:  # type: ignore[override]
+        require_result(arrays, {"atoms", "counts", "scores", "single"}, "a MixtureAggregator")
+        dtype = np.float32 if arrays["single"] else np.float64
         return cls(
-            model=build_model(components, unpack_words(result, "features"), dtype),
-            assignments=[rows.numpy(force=True) for rows in assignments],
-            counts=result["counts"].numpy(force=True),
-            scores=result["scores"].numpy(force=True),
+            model=build_model(Components.read(arrays), unpack_words(arrays, "features"), dtype),
+            counts=arrays["counts"].numpy(force=True),
+            scores=arrays["scores"].numpy(force=True),
         )
+
+    def _write(self) -> Arrays:
+        centres = getattr(self.model, "cluster_centers_", np.zeros(0))
+        return read_model(self.model)[0].write() | {
+            "counts": torch.tensor(self.counts),
+            "scores": torch.tensor(self.scores),
+            "single": torch.tensor(centres.dtype == np.float32),
+            "features": pack_words(getattr(self.model, "feature_names_in_", ())),
+        }

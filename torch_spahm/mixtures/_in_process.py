@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch_spahm._rounds import naming, one_each, run_rounds
-from torch_spahm.errors import InputError
+from torch_spahm._rounds.in_process import make_clients, run_rounds
 from torch_spahm.mixtures._aggregator import MixtureAggregator
 from torch_spahm.mixtures._client import MixtureClient
 from torch_spahm.mixtures._fused import FusedMixture
@@ -32,15 +31,11 @@ def fuse_models(
     Raises:
         InputError: Naming the client and the cause.
     """
-    if hasattr(models, "fit") or not isinstance(models, Iterable):
-        raise InputError(f"Expected a list of models, got one {type(models).__name__}.")
     aggregator = MixtureAggregator(refinement_rounds, **options)
-    models = list(models)
-    data = one_each(data, "data", len(models))
-    num_rows = one_each(num_rows, "num_rows", len(models))
-    clients = []
-    for index, (model, x, count) in enumerate(zip(models, data, num_rows, strict=True)):
-        with naming(index):
-            clients.append(MixtureClient(model, x, num_rows=count))
-    outcome = run_rounds(aggregator, clients)
-    return FusedMixture.from_arrays(outcome.state, outcome.assignments or ())
+    clients = make_clients(
+        lambda model, x, n: MixtureClient(model, x, num_rows=n),
+        models,
+        data=data,
+        num_rows=num_rows,
+    )
+    return FusedMixture.from_arrays(run_rounds(aggregator, clients))

@@ -5,26 +5,19 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.clientapp.typing import Mod
 from torch import Tensor
 
-from torch_spahm.aggregation import MATCH
+from torch_spahm._arrays import as_tensors
+from torch_spahm._rounds.aggregator import MATCH, for_stage, is_match
+from torch_spahm._rounds.client import ROUND, STAGE, UPLOAD_ROUND, Client, Shared
 from torch_spahm.errors import InputError
 from torch_spahm.strategies import _wire as wire
 
-_LAST_UPLOAD = "spahm.last-upload"
+_LAST_UPLOADS = "spahm.last-uploads"
+_MEMORY = "spahm.memory"
 
-
-class Shared(dict[str, Tensor]):
-    """The tensors that the server sent, by name, with the message's config as `config`.
-
-    After a match these include ``"atoms"`` (L, D), ``"atom_ids"`` (L,) and, if the server used
-    this client's latest upload, ``"assignment"`` (L_j,).
-    """
-
-    def __init__(self, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:
-        super().__init__(tensors)
-        self.config = dict(config)
+Handler = Callable[[Message, Context], Message]
+Mod = Callable[[Message, Context, Handler], Message]
 
 
 def client_app(
@@ -41,8 +34,8 @@ def client_app(
     The node names itself by ``client-id`` in its node config, or else by ``partition-id``.
 
     Args:
-        train: Returns this client's atoms (L_j, D), a mapping of arrays, or an object with
-            ``reply(stage, shared)``; or a pair of one of those and a mapping of metrics.
+        train: Returns this client's atoms (L_j, D), a mapping of arrays, or a `Client`; or a pair
+            of one of those and a mapping of metrics.
         evaluate: Returns metrics of the fused result, weighted by their ``"num-examples"``.
         receive: Called with each result that arrives, before `evaluate`. Every connected node
             gets the run's last result, sampled or not.
@@ -50,15 +43,16 @@ def client_app(
         arrayrecord_key: As given to the strategy.
         configrecord_key: As given to the strategy.
     """
-    app = ClientApp(mods=mods)
+    app = ClientApp(mods=[answer_the_request, *(mods or [])])
 
     def read(message: Message, context: Context) -> Shared:
-        tensors = wire.to_tensors(message.content.array_records[arrayrecord_key])
+        tensors = as_tensors(message.content.array_records[arrayrecord_key])
         config = message.content.config_records[configrecord_key]
-        last = context.state.config_records.get(_LAST_UPLOAD)
-        if last is not None and last["round"] != config.get(wire.UPLOAD_ROUND):
-            tensors.pop("assignment", None)  # it numbers the rows of an earlier upload
-        return Shared(tensors, config)
+        for stage, last in context.state.config_records.get(_LAST_UPLOADS, {}).items():
+            if last != config.get(for_stage(UPLOAD_ROUND, stage)):
+                # It numbers the rows of an earlier upload.
+                tensors.pop(for_stage("assignment", stage), None)
+        return Shared(tensors, config, load_tensors(context, _MEMORY))
 
     def answer(message: Message, context: Context, **records: Any) -> Message:
         name = context.node_config.get(wire.CLIENT_ID, context.node_config.get("partition-id"))
@@ -69,27 +63,44 @@ def client_app(
     @app.train()
     def on_train(message: Message, context: Context) -> Message:
         shared = read(message, context)
-        stage = shared.config.get(wire.STAGE, MATCH)
+        stage = shared.config.get(STAGE, MATCH)
         local, metrics = _split_metrics(train(context, shared))
         arrays = wire.encode(_as_reply(local, stage, shared))
-        if stage == MATCH:
-            context.state[_LAST_UPLOAD] = ConfigRecord({"round": shared.config[wire.ROUND]})
-        return answer(message, context, metrics=_as_record(metrics), **{arrayrecord_key: arrays})
+        reply = answer(message, context, metrics=_as_record(metrics), **{arrayrecord_key: arrays})
+        if is_match(stage):
+            last = context.state.config_records.get(_LAST_UPLOADS, ConfigRecord())
+            context.state[_LAST_UPLOADS] = ConfigRecord({**last, stage: shared.config[ROUND]})
+        save_tensors(context, _MEMORY, shared.memory)
+        return reply
 
     @app.evaluate()
     def on_evaluate(message: Message, context: Context) -> Message:
-        shared = read(message, context)
+        shared, records = read(message, context), {}
         if receive is not None:
             receive(context, shared)
-        if evaluate is None or shared.config.get(wire.STAGE) == wire.DELIVER:
-            return answer(message, context)
-        return answer(message, context, metrics=_as_record(evaluate(context, shared)))
+        if evaluate is not None and shared.config.get(STAGE) != wire.DELIVER:
+            records["metrics"] = _as_record(evaluate(context, shared))
+        save_tensors(context, _MEMORY, shared.memory)
+        return answer(message, context, **records)
 
     @app.query(wire.ROLL_CALL)
     def on_roll_call(message: Message, context: Context) -> Message:
         return answer(message, context)
 
     return app
+
+
+def answer_the_request(message: Message, context: Context, call_next: Handler) -> Message:
+    """A mod that readdresses a reply to the request, as nobody would else receive it.
+
+    Flower's `LocalDpMod` addresses its errors to the reply that it refuses.
+    """
+    reply = call_next(message, context)
+    if reply.metadata.reply_to_message_id == message.metadata.message_id:
+        return reply
+    if reply.has_error():
+        return Message(reply.error, reply_to=message)
+    return Message(reply.content, reply_to=message)
 
 
 def save_tensors(context: Context, name: str, tensors: Mapping[str, Tensor]) -> None:
@@ -100,7 +111,7 @@ def save_tensors(context: Context, name: str, tensors: Mapping[str, Tensor]) -> 
 def load_tensors(context: Context, name: str) -> dict[str, Tensor] | None:
     """Return CPU copies of what `save_tensors` kept under `name`, or None if it kept nothing."""
     record = context.state.array_records.get(name)
-    return None if record is None else wire.to_tensors(record)
+    return None if record is None else as_tensors(record)
 
 
 def _split_metrics(returned: Any) -> tuple[Any, Mapping[str, Any]]:
@@ -110,11 +121,11 @@ def _split_metrics(returned: Any) -> tuple[Any, Mapping[str, Any]]:
 
 
 def _as_reply(local: Any, stage: str, shared: Shared) -> Mapping[str, Any]:
-    if hasattr(local, "reply"):
+    if isinstance(local, Client):
         return local.reply(stage, shared)
     if isinstance(local, Mapping):
         return local
-    if stage != MATCH:
+    if not is_match(stage):
         raise InputError(
             f"Expected train to return a reply for stage {stage!r}, got {type(local).__name__}. "
             "Return the client object that goes with the server's aggregator."

@@ -2,17 +2,35 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from torch_spahm.errors import InputError
+from torch_spahm.strategies._replies import logger
 
 Report = Mapping[str, Any]
 
 
-def check_reports(reports: Mapping[int, Report], weight_key: str) -> dict[int, str]:
+def combine_reports(
+    reports: Mapping[int, Report], weight_key: str, custom: Callable[[list[int]], Report] | None
+) -> tuple[dict[str, Any], dict[int, str]]:
+    """Return the nodes' combined metrics, and the faults of those left out of them.
+
+    `custom` combines the usable nodes' reports in the user's way. By default they are averaged.
+    """
+    faults = _find_faults(reports, weight_key)
+    usable = [node for node in reports if reports[node] and node not in faults]
+    if custom is not None and usable:
+        try:
+            return dict(custom(usable)), faults
+        except Exception:  # one client's odd report must not end the run
+            logger.exception("The metrics function failed; using weighted means instead.")
+    return _average([reports[node] for node in usable], weight_key), faults
+
+
+def _find_faults(reports: Mapping[int, Report], weight_key: str) -> dict[int, str]:
     """Say whose reports cannot be averaged, and why. Weights may be left out by all or none."""
     faults = {}
     for node, report in reports.items():
@@ -27,7 +45,7 @@ def check_reports(reports: Mapping[int, Report], weight_key: str) -> dict[int, s
     return faults
 
 
-def average(reports: Sequence[Report], weight_key: str) -> dict[str, Any]:
+def _average(reports: Sequence[Report], weight_key: str) -> dict[str, Any]:
     """Average each metric over the reports that have it, in its commonest shape."""
     columns: dict[str, dict[tuple[int, ...], list]] = defaultdict(lambda: defaultdict(list))
     for report in reports:

@@ -4,7 +4,9 @@ from numbers import Real
 
 import torch
 
-from torch_spahm.aggregation import MATCH, Aggregator
+from torch_spahm._checks import require_count
+from torch_spahm._rounds.play import Rules
+from torch_spahm.aggregation import Aggregator
 from torch_spahm.errors import InputError
 from torch_spahm.families import Family
 from torch_spahm.prior import BetaBernoulli
@@ -19,9 +21,7 @@ def choose_aggregator(
     device: torch.device | str | None,
 ) -> Aggregator:
     if aggregator is None:
-        plain = Aggregator(family=family, prior=prior, seed=seed or 0, device=device)
-        plain.aggregate(MATCH, {}, [{"atoms": torch.zeros(0, 1)}])  # checks the options
-        return plain
+        return Aggregator(family=family, prior=prior, seed=seed or 0, device=device)
     if not isinstance(aggregator, Aggregator):
         raise TypeError(f"Expected an Aggregator instance as aggregator, got {aggregator!r}.")
     if any(option is not None for option in (family, prior, seed, device)):
@@ -32,18 +32,15 @@ def choose_aggregator(
     return aggregator
 
 
-def choose_min_replies(min_replies: int | None, min_sampled: int) -> int:
+def choose_rules(min_replies: int | None, min_sampled: int, retries: int, limits: Limits) -> Rules:
+    if not isinstance(limits, Limits):
+        raise TypeError(f"Expected a Limits instance as limits, got {limits!r}.")
     if min_replies is None:
-        return 2 if min_sampled >= 2 else 1
+        min_replies = 2 if min_sampled >= 2 else 1
     if min_replies < 1:
         raise InputError(f"Expected min_replies of at least 1, got {min_replies!r}.")
-    return min_replies
-
-
-def choose_limits(limits: Limits | None) -> Limits:
-    if not isinstance(limits, Limits | None):
-        raise TypeError(f"Expected a Limits instance as limits, got {limits!r}.")
-    return limits or Limits()
+    require_count(retries, "max_retries", least=0)
+    return Rules(min_replies, retries, limits.max_ratio)
 
 
 def check_fractions(**fractions: float) -> None:

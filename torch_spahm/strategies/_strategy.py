@@ -3,20 +3,30 @@
 from collections.abc import Callable, Iterable
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from torch_spahm._arrays import as_tensors
+from torch_spahm._rounds.client import STAGE
 from torch_spahm._storage import PathLike
 from torch_spahm.aggregation import Aggregator
 from torch_spahm.families import Family
 from torch_spahm.prior import BetaBernoulli
 from torch_spahm.strategies import _options as options
-from torch_spahm.strategies._courier import Courier, MetricsFn, combine_metrics
-from torch_spahm.strategies._federation import Federation
-from torch_spahm.strategies._grids import SimulationGrid
-from torch_spahm.strategies._inbox import logger
-from torch_spahm.strategies._wire import STAGE, Limits, encode, to_tensors
+from torch_spahm.strategies._messages import Messages
+from torch_spahm.strategies._metrics import combine_reports
+from torch_spahm.strategies._replies import logger
+from torch_spahm.strategies._server import Server
+from torch_spahm.strategies._wire import Limits, encode
+
+MetricsFn = Callable[[list[RecordDict], str], MetricRecord]
+
+
+class Simulated:
+    """Marks a grid that has all its nodes from the start, and catches the run's `result`."""
+
+    result: Result
 
 
 class SPAHMStrategy(Strategy):
@@ -32,8 +42,10 @@ class SPAHMStrategy(Strategy):
     Args:
         aggregator: The kind of model. By default plain atoms, matched in every round with
             `family`, `prior`, `seed` and `device` as in `torch_spahm.fuse`.
-        min_replies: A round with fewer sound replies keeps the previous result. By default 2,
+        min_replies: A round with fewer usable replies keeps the previous result. By default 2,
             or 1 if `min_train_nodes` is.
+        max_retries: In a stage that needs every client, such as a sum, how many further rounds
+            to ask one that fails before going on without it.
         wait_timeout: Seconds to wait for nodes to connect, and never more than `start`'s timeout.
         limits: The most that one reply may hold.
         checkpoint_dir: A folder to write after every round, and to resume from.
@@ -61,6 +73,7 @@ class SPAHMStrategy(Strategy):
         seed: int | None = None,
         device: torch.device | str | None = None,
         min_replies: int | None = None,
+        max_retries: int = 2,
         wait_timeout: float = 300.0,
         limits: Limits | None = None,
         checkpoint_dir: PathLike | None = None,
@@ -85,13 +98,14 @@ class SPAHMStrategy(Strategy):
         self.train_metrics_aggr_fn = train_metrics_aggr_fn
         self.evaluate_metrics_aggr_fn = evaluate_metrics_aggr_fn
         self.aggregator = options.choose_aggregator(aggregator, family, prior, seed, device)
-        self.min_replies = options.choose_min_replies(min_replies, min_train_nodes)
+        self.limits = Limits() if limits is None else limits
+        rules = options.choose_rules(min_replies, min_train_nodes, max_retries, self.limits)
+        self.min_replies, self.max_retries = rules.min_replies, max_retries
         self.wait_timeout = wait_timeout
-        self.limits = options.choose_limits(limits)
         self.checkpoint_dir = checkpoint_dir
         self.roll_call = roll_call or checkpoint_dir is not None
         self.deliver = deliver
-        self._begin_run(wait_timeout)
+        self._begin_run(3600)  # the default of Flower's own loop
 
     def summary(self) -> None:
         """Log the strategy's settings."""
@@ -117,67 +131,66 @@ class SPAHMStrategy(Strategy):
 
         The strategy keeps its own state: `arrays` only serves as the first one.
         """
-        self._federation.begin_with(to_tensors(arrays))
-        if (stage := self._federation.stage) is None:
+        self._server.begin_with(as_tensors(arrays))
+        if (stage := self._server.stage) is None:
             return []
         nodes = self._sample("train", server_round, grid, self.fraction_train, self.min_train_nodes)
-        shared = self._federation.request(stage)
-        return self._courier.address("train", server_round, nodes, shared, {**config, STAGE: stage})
+        shared = self._server.request(stage)
+        return self._messages.address(
+            "train", server_round, nodes, shared, {**config, STAGE: stage}
+        )
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Return the new result, or None if the previous one stands, and the round's metrics."""
-        if self._federation.stage is None:
+        if self._server.stage is None:
             return None, None
-        contents = self._courier.collect("train", server_round, replies)
-        uploads = self._courier.read_uploads(contents, server_round, self.limits)
-        aggregated, counts = self._federation.play(server_round, uploads, self.limits)
-        sound = {node: contents.sound[node] for node in uploads.sound}
-        metrics, _ = combine_metrics(sound, self.weighted_by_key, self.train_metrics_aggr_fn)
-        metrics |= counts | {"download-bytes": self._courier.download_bytes}
+        contents = self._messages.collect("train", server_round, replies)
+        uploads = contents.read(lambda c: self._messages.read_upload(c, server_round, self.limits))
+        rules = options.choose_rules(self.min_replies, 0, self.max_retries, self.limits)
+        aggregated, counts = self._server.play(server_round, uploads, rules)
+        used = {node: contents.accepted[node] for node in uploads.accepted}
+        metrics, _ = self._combine(used, self.train_metrics_aggr_fn)
+        metrics |= counts | {"download-bytes": self._messages.download_bytes}
         if not aggregated:
             return None, MetricRecord(metrics)
-        self._courier.up_to_date.clear()
-        return encode(self._federation.result()), MetricRecord(metrics)
+        self._messages.up_to_date.clear()
+        return self._result(), MetricRecord(metrics)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         """Send a sample of nodes the result and their assignments, once there is a fused set."""
-        federation = self._federation
-        federation.begin_with(to_tensors(arrays))
-        if "atoms" not in federation.ledger.state:
+        server = self._server
+        server.begin_with(as_tensors(arrays))
+        if not (server.state.matches or "atoms" in server.state.arrays):
             return []
         sample = self._sample(
             "evaluate", server_round, grid, self.fraction_evaluate, self.min_evaluate_nodes
         )
-        nodes = [node for node in sample if node not in self._courier.train_only]
-        return self._courier.address(
-            "evaluate", server_round, nodes, federation.result(), {**config}
-        )
+        nodes = [node for node in sample if node not in self._messages.train_only]
+        return self._messages.address("evaluate", server_round, nodes, server.result(), {**config})
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """Return the clients' combined metrics, or None if none was asked."""
-        inbox = self._courier.collect("evaluate", server_round, replies)
-        if not (inbox.sound or inbox.rejected):
+        contents = self._messages.collect("evaluate", server_round, replies)
+        if not (contents.accepted or contents.rejected):
             return None
-        metrics, faults = combine_metrics(
-            inbox.sound, self.weighted_by_key, self.evaluate_metrics_aggr_fn
-        )
+        metrics, faults = self._combine(contents.accepted, self.evaluate_metrics_aggr_fn)
         for node, reason in faults.items():
-            inbox.reject(node, reason)
-        metrics |= inbox.report("aggregate_evaluate")
-        return MetricRecord(metrics | {"download-bytes": self._courier.download_bytes})
+            contents.reject(node, reason)
+        metrics |= contents.report("aggregate_evaluate")
+        return MetricRecord(metrics | {"download-bytes": self._messages.download_bytes})
 
     def start(
         self,
         grid: Grid,
         initial_arrays: ArrayRecord | None = None,
         num_rounds: int = 3,
-        timeout: float = 3600,
+        timeout: float | None = 3600,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
@@ -185,7 +198,9 @@ class SPAHMStrategy(Strategy):
         """Run up to round `num_rounds`, or until the aggregator has nothing left to ask.
 
         The arguments are those of Flower's `Strategy.start`. Each call is a new run, which
-        resumes from the checkpoint if there is one.
+        resumes from the checkpoint if there is one. A round that ends by waiting for a client
+        does not count towards `num_rounds`. The result's `arrays` also have the `clients`,
+        `assignments` and `matches` of an `Outcome`.
 
         Raises:
             TimeoutError: If fewer than `min_available_nodes` connect in time.
@@ -193,78 +208,93 @@ class SPAHMStrategy(Strategy):
         logger.info("Starting %s strategy:", type(self).__name__)
         self.summary()
         self._begin_run(timeout)
-        federation, result = self._federation, Result()
+        server, messages, result = self._server, self._messages, Result()
         arrays = initial_arrays or ArrayRecord()
         train_config = train_config or ConfigRecord()
         evaluate_config = evaluate_config or ConfigRecord()
-        federation.begin_with(to_tensors(arrays))
-        if played := federation.ledger.server_round:
-            logger.info("Resuming after round %d", played)
-            arrays = result.arrays = encode(federation.result())
-            if played >= num_rounds or federation.stage is None:
-                logger.warning(
-                    "No client will train: the checkpoint in %s already holds round %d. "
-                    "Use an empty folder to start afresh.",
-                    self.checkpoint_dir,
-                    played,
-                )
+        server.begin_with(as_tensors(arrays))
+
+        def last_round() -> int:
+            return num_rounds + server.state.num_retries
 
         def evaluate_centrally(server_round: int) -> None:
             if evaluate_fn and (metrics := evaluate_fn(server_round, arrays)) is not None:
                 result.evaluate_metrics_serverapp[server_round] = metrics
 
-        def exchange(messages: list[Message]) -> Iterable[Message]:
-            return grid.send_and_receive(messages, timeout=timeout) if messages else []
-
-        evaluate_centrally(played)
-        for current in range(played + 1, num_rounds + 1):
-            if federation.stage is None:
-                break
-            logger.info("[ROUND %d/%d] %s", current, num_rounds, federation.stage)
-            replies = exchange(self.configure_train(current, arrays, train_config, grid))
-            fused, metrics = self.aggregate_train(current, replies)
+        if current := server.state.server_round:
+            logger.info("Resuming after round %d", current)
+            arrays = result.arrays = self._result()
+            if current >= last_round() or server.stage is None:
+                logger.warning(
+                    "No client will train: the checkpoint in %s already holds round %d. "
+                    "Use an empty folder to start afresh.",
+                    self.checkpoint_dir,
+                    current,
+                )
+        evaluate_centrally(current)
+        while current < last_round() and server.stage is not None:
+            current += 1
+            logger.info("[ROUND %d/%d] %s", current, last_round(), server.stage)
+            asked = self.configure_train(current, arrays, train_config, grid)
+            fused, metrics = self.aggregate_train(current, messages.exchange(grid, asked))
             if fused is not None:
                 arrays = result.arrays = fused
             _record(result.train_metrics_clientapp, current, metrics)
-            replies = exchange(self.configure_evaluate(current, arrays, evaluate_config, grid))
-            metrics = self.aggregate_evaluate(current, replies)
+            asked = self.configure_evaluate(current, arrays, evaluate_config, grid)
+            metrics = self.aggregate_evaluate(current, messages.exchange(grid, asked))
             _record(result.evaluate_metrics_clientapp, current, metrics)
             evaluate_centrally(current)
 
-        federation.log_if_unfinished()
-        if self.deliver and federation.has_result:
-            last = federation.ledger.server_round
-            self._gather(grid, last, at_least=0)
-            counts = self._courier.deliver(grid, evaluate_config, timeout)
-            result.train_metrics_clientapp.setdefault(last, MetricRecord()).update(counts)
-        if isinstance(grid, SimulationGrid):
+        server.log_if_unfinished()
+        if self.deliver and server.has_result:
+            self._wait_for_nodes(grid, current, at_least=0)
+            counts = messages.deliver(grid, evaluate_config)
+            result.train_metrics_clientapp.setdefault(current, MetricRecord()).update(counts)
+        if isinstance(grid, Simulated):
             grid.result = result
         return result
 
-    def _begin_run(self, timeout: float) -> None:
-        self._federation = Federation(self.aggregator, self.min_replies, self.checkpoint_dir)
-        self._courier = Courier(self._federation, self.arrayrecord_key, self.configrecord_key)
-        self._timeout = timeout
+    def _begin_run(self, timeout: float | None) -> None:
+        self._server = Server(self.aggregator, self.checkpoint_dir)
+        self._messages = Messages(
+            self._server, self.arrayrecord_key, self.configrecord_key, timeout
+        )
 
-    def _gather(self, grid: Grid, server_round: int, at_least: int) -> None:
-        # A simulation has all its nodes from the start.
-        wait = 0 if isinstance(grid, SimulationGrid) else min(self.wait_timeout, self._timeout)
-        self._federation.roster.gather(grid.get_node_ids, self.min_available_nodes, at_least, wait)
+    def _result(self) -> ArrayRecord:
+        outcome = self._server.result()
+        record = encode(outcome)
+        # As attributes and not arrays, so that they never travel to a client with the record.
+        vars(record).update(vars(outcome))
+        return record
+
+    def _wait_for_nodes(self, grid: Grid, server_round: int, at_least: int) -> None:
+        timeout = 0 if isinstance(grid, Simulated) else self._messages.timeout
+        wait = self.wait_timeout if timeout is None else min(self.wait_timeout, timeout)
+        self._server.nodes.wait_for(grid.get_node_ids, self.min_available_nodes, at_least, wait)
         if self.roll_call:
-            self._courier.call_roll(grid, server_round, self._timeout)
+            self._messages.call_roll(grid, server_round)
 
     def _sample(
         self, kind: str, server_round: int, grid: Grid, fraction: float, at_least: int
     ) -> list[int]:
         if fraction == 0:
             return []
-        self._gather(grid, server_round, at_least)
-        roster = self._federation.roster
-        nodes = roster.sample(fraction, at_least, f"{self.aggregator.seed} {kind} {server_round}")
-        logger.info(
-            "configure_%s: Sampled %d nodes (out of %d)", kind, len(nodes), len(roster.connected)
-        )
+        self._wait_for_nodes(grid, server_round, at_least)
+        nodes = self._server.sample(kind, server_round, fraction, at_least)
+        connected = len(self._server.nodes.connected)
+        logger.info("configure_%s: Sampled %d nodes (out of %d)", kind, len(nodes), connected)
         return nodes
+
+    def _combine(
+        self, contents: dict[int, RecordDict], custom: MetricsFn | None
+    ) -> tuple[dict, dict[int, str]]:
+        reports = {
+            node: {k: v for record in content.metric_records.values() for k, v in record.items()}
+            for node, content in contents.items()
+        }
+        key = self.weighted_by_key
+        own_way = (lambda nodes: custom([contents[n] for n in nodes], key)) if custom else None
+        return combine_reports(reports, key, own_way)
 
 
 def _record(

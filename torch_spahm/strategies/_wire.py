@@ -1,5 +1,6 @@
 """The names used in messages, and tensors to and from Flower's arrays without trusting them."""
 
+import hashlib
 import io
 import math
 from collections.abc import Mapping
@@ -12,14 +13,11 @@ from flwr.app import Array, ArrayRecord
 from numpy.lib import format as npy
 from torch import Tensor
 
+from torch_spahm._arrays import as_numpy
+from torch_spahm._rounds.state import Upload
 from torch_spahm.errors import InputError
 
-# Keys of a message's config record.
-ROUND = "server-round"
-STAGE = "stage"
-UPLOAD_ROUND = "upload-round"
-CLIENT_ID = "client-id"
-
+CLIENT_ID = "client-id"  # the key under which a client names itself
 DELIVER = "deliver"  # the stage of a message that hands over the result and asks for nothing
 ROLL_CALL = "spahm_roll_call"  # the action of the query that asks a node for its client id
 
@@ -56,21 +54,7 @@ class Limits:
 
 def encode(arrays: Mapping[str, Any]) -> ArrayRecord:
     """Serialise tensors on any device, NumPy arrays or nested lists."""
-    record = ArrayRecord()
-    for name, value in arrays.items():
-        try:
-            record[name] = Array(_as_numpy(value))
-        except ValueError as error:
-            raise InputError(
-                f"Expected {name!r} to be a tensor, an array or equally long rows of numbers, "
-                f"got a {type(value).__name__} that is none of those."
-            ) from error
-    return record
-
-
-def to_tensors(record: ArrayRecord) -> dict[str, Tensor]:
-    """Deserialise a record that this side, or the server, wrote."""
-    return {name: torch.from_numpy(array.numpy()) for name, array in record.items()}
+    return ArrayRecord({name: Array(as_numpy(value, name)) for name, value in arrays.items()})
 
 
 def count_bytes(record: ArrayRecord) -> int:
@@ -89,6 +73,14 @@ def decode(payloads: Mapping[str, bytes], limits: Limits) -> dict[str, Tensor]:
         except InputError as error:
             raise InputError(f"array {name[:40]!r}: {error}") from error
     return tensors
+
+
+def read_upload(payloads: Mapping[str, bytes], server_round: int, limits: Limits) -> Upload:
+    arrays, digest = decode(payloads, limits), hashlib.sha256()
+    for name in sorted(payloads):
+        digest.update(name.encode())
+        digest.update(payloads[name])
+    return Upload(arrays, server_round, digest.hexdigest())
 
 
 def read_client_id(config: Mapping[str, Any]) -> str | None:
@@ -144,11 +136,3 @@ def _check_limit(amount: float, unit: str, limits: Limits, name: str) -> None:
 def _check_name(name: str) -> None:
     if len(name) > _MAX_NAME_LENGTH or not name.isprintable():
         raise InputError(f"expected a name of at most {_MAX_NAME_LENGTH} printable characters")
-
-
-def _as_numpy(value: Any) -> np.ndarray:
-    if isinstance(value, list | tuple):
-        value = [_as_numpy(row) if isinstance(row, Tensor) else row for row in value]
-    if not isinstance(value, Tensor):
-        return np.asarray(value)
-    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)

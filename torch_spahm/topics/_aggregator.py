@@ -8,10 +8,10 @@ from torch import Tensor
 from torch_spahm._arrays import pack_words, unpack_words
 from torch_spahm._checks import require_shapes
 from torch_spahm._inputs import working_device
+from torch_spahm._moments import sum_by_label
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.families import DirichletMultinomial
-from torch_spahm.fusion import fuse
 
 VOCABULARY = "vocabulary"
 """The stage in which each client lists its words, so that all can use the same columns."""
@@ -79,10 +79,8 @@ class LDAAggregator(Aggregator):
         used = [topics[mask] for topics, mask in zip(uploads, in_use, strict=True)]
         # Raw counts would be too sure of themselves: copies differ by more than sampling noise.
         shares = [topics / topics.sum(1, keepdim=True) for topics in used]
-        family = self.family or DirichletMultinomial()
-        fusion = fuse(shares, family=family, prior=self.prior, seed=self.seed)
-        totals = used[0].new_zeros(len(fusion.counts), int(state["width"]))
-        totals.index_add_(0, torch.cat(fusion.assignments), torch.cat(used))
+        fusion = self._fuse_atoms(shares, DirichletMultinomial())
+        totals = sum_by_label(torch.cat(used), torch.cat(fusion.assignments), len(fusion.counts))
         assignments = [
             rows.new_full(mask.shape, -1).masked_scatter_(mask, rows)
             for mask, rows in zip(in_use, fusion.assignments, strict=True)

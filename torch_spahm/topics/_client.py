@@ -14,6 +14,7 @@ from torch_spahm._arrays import pack_words, unpack_words
 from torch_spahm.aggregation import MATCH, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.topics._aggregator import VOCABULARY
+from torch_spahm.topics._fused import FusedLDA
 
 _TRACE = 1e-6  # of a topic's commonest word; dropping less keeps the topics sparse
 
@@ -55,13 +56,33 @@ class LDAClient:
         priors = torch.tensor(self._priors, dtype=torch.float64)
         return {"atoms": self._in_columns(unpack_words(shared, "vocabulary")), "priors": priors}
 
+    def predictor(self, result: Arrays) -> LatentDirichletAllocation:
+        """Build the fused model from the server's result, for documents in this client's columns.
+
+        It gives a document the topics that the whole fused model would.
+        """
+        fused = FusedLDA.from_arrays(result)
+        model = fused.model
+        if self._words:
+            columns = self._columns_among(fused.vocabulary)
+            # A word that the vocabulary lacks favours no topic.
+            known = model.exp_dirichlet_component_[:, columns]
+            model.exp_dirichlet_component_ = np.where(columns < 0, 0, known)
+            known = model.components_[:, columns]
+            model.components_ = np.where(columns < 0, model.topic_word_prior_, known)
+            model.n_features_in_ = len(columns)
+        return model
+
+    def _columns_among(self, agreed: list[str]) -> np.ndarray:
+        column_of = {word: column for column, word in enumerate(agreed)}
+        return np.array([column_of.get(word, -1) for word in self._words])
+
     def _in_columns(self, agreed: list[str]) -> Tensor:
         if bool(agreed) != bool(self._words):
             raise InputError("Expected every client to have a vocabulary, or none of them.")
         if not agreed:
             return torch.tensor(self._counts)
-        column_of = {word: column for column, word in enumerate(agreed)}
-        columns = np.array([column_of.get(word, -1) for word in self._words])
+        columns = self._columns_among(agreed)
         if missing := int((columns < 0).sum()):
             warnings.warn(
                 f"{missing} of this model's {len(columns)} words are left out, because the "

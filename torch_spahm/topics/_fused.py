@@ -1,21 +1,21 @@
 """The fused LDA model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
+import torch
 from scipy.special import digamma
 from sklearn.decomposition import LatentDirichletAllocation
-from torch import Tensor
 
-from torch_spahm._arrays import as_tensors, unpack_words
+from torch_spahm._arrays import pack_words, unpack_words
 from torch_spahm._checks import require_count
+from torch_spahm.aggregation import Arrays, Fused
 from torch_spahm.errors import InputError
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FusedLDA:
+class FusedLDA(Fused):
     """A working scikit-learn model, and where its topics came from.
 
     Attributes:
@@ -30,8 +30,10 @@ class FusedLDA:
 
     model: LatentDirichletAllocation
     vocabulary: list[str]
-    assignments: list[np.ndarray]
+    assignments: list[np.ndarray] = field(default_factory=list)
     counts: np.ndarray
+
+    _KIND = "fused-lda"
 
     def top_words(self, count: int = 10) -> list[list[str]]:
         """Return each topic's likeliest words, the likeliest first."""
@@ -40,23 +42,27 @@ class FusedLDA:
         return [[self.vocabulary[column] for column in columns] for columns in order]
 
     @classmethod
-    def from_arrays(
-        cls, arrays: Mapping[str, Any], assignments: Sequence[Tensor] = ()
-    ) -> "FusedLDA":
-        """Read an `LDAAggregator`'s result. Under Flower, only clients have assignments."""
+    def _read(cls, arrays: Arrays) -> Self:  # type: ignore[override]
         if not {"atoms", "counts", "priors"} <= arrays.keys():
             raise InputError(
                 f"Expected fused topics, got the arrays {sorted(arrays)}. An LDAAggregator has "
                 "them from its second round on."
             )
-        result = as_tensors(arrays)
-        totals = result["atoms"].numpy(force=True)
+        totals = arrays["atoms"].numpy(force=True)
         return cls(
-            model=_build_model(totals, *result["priors"].tolist()),
-            vocabulary=unpack_words(result, "vocabulary") or [*map(str, range(totals.shape[1]))],
-            assignments=[rows.numpy(force=True) for rows in assignments],
-            counts=result["counts"].numpy(force=True),
+            model=_build_model(totals, *arrays["priors"].tolist()),
+            vocabulary=unpack_words(arrays, "vocabulary") or [*map(str, range(totals.shape[1]))],
+            counts=arrays["counts"].numpy(force=True),
         )
+
+    def _write(self) -> Arrays:
+        alpha, eta = self.model.doc_topic_prior_, self.model.topic_word_prior_
+        return {
+            "atoms": torch.tensor(self.model.components_ - eta),
+            "counts": torch.tensor(self.counts),
+            "priors": torch.tensor([alpha, eta], dtype=torch.float64),
+            "vocabulary": pack_words(self.vocabulary),
+        }
 
 
 def _build_model(totals: np.ndarray, alpha: float, eta: float) -> LatentDirichletAllocation:

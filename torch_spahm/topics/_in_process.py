@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch_spahm._rounds import naming, one_each, run_rounds
-from torch_spahm.errors import InputError
+from torch_spahm._rounds.in_process import make_clients, run_rounds
 from torch_spahm.topics._aggregator import LDAAggregator
 from torch_spahm.topics._client import LDAClient
 from torch_spahm.topics._fused import FusedLDA
@@ -25,13 +24,5 @@ def fuse_models(
     Raises:
         InputError: Naming the client and the cause.
     """
-    if hasattr(models, "fit") or not isinstance(models, Iterable):
-        raise InputError(f"Expected a list of models, got one {type(models).__name__}.")
-    models = list(models)
-    vocabularies = one_each(vocabularies, "vocabularies", len(models))
-    clients = []
-    for index, (model, vocabulary) in enumerate(zip(models, vocabularies, strict=True)):
-        with naming(index):
-            clients.append(LDAClient(model, vocabulary))
-    outcome = run_rounds(LDAAggregator(**options), clients)
-    return FusedLDA.from_arrays(outcome.state, outcome.assignments or ())
+    clients = make_clients(LDAClient, models, vocabularies=vocabularies)
+    return FusedLDA.from_arrays(run_rounds(LDAAggregator(**options), clients))

@@ -2,53 +2,68 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from flwr.app import Message, Metadata, RecordDict
 
+from torch_spahm.errors import InputError
+
 logger = logging.getLogger("flwr")
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _MAX_REASON_LENGTH = 600
 
 
 @dataclass
-class Inbox(Generic[T]):
+class Replies(Generic[T]):
     """What each node sent, for as long as nothing is found wrong with it."""
 
-    sound: dict[int, T] = field(default_factory=dict)
+    accepted: dict[int, T] = field(default_factory=dict)
     rejected: dict[int, str] = field(default_factory=dict)
     discarded: list[tuple[int, str]] = field(default_factory=list)
 
     def reject(self, node: int, reason: object) -> None:
-        self.sound.pop(node, None)
+        self.accepted.pop(node, None)
         self.rejected[node] = str(reason)
+
+    def read(self, decode: Callable[[T], U]) -> "Replies[U]":
+        """Decode each accepted reply, and reject those that raise `InputError`."""
+        decoded: Replies[U] = Replies({}, dict(self.rejected), self.discarded)
+        for node, reply in self.accepted.items():
+            try:
+                decoded.accepted[node] = decode(reply)
+            except InputError as error:
+                decoded.reject(node, error)
+        return decoded
 
     def report(self, step: str) -> dict[str, int]:
         """Log every fault, and return the counts that go into the metrics."""
         logger.info(
-            "%s: Received %d results and %d failures", step, len(self.sound), len(self.rejected)
+            "%s: Received %d results and %d failures", step, len(self.accepted), len(self.rejected)
         )
         for node, reason in sorted(self.rejected.items()):
             logger.warning("%s: left out node %d: %s", step, node, _printable(reason))
         for node, reason in self.discarded:
             logger.warning("%s: discarded a reply from node %d: %s", step, node, reason)
         return {
-            "num-accepted": len(self.sound),
+            "num-accepted": len(self.accepted),
             "num-rejected": len(self.rejected),
             "num-discarded": len(self.discarded),
         }
 
 
-def sort_replies(replies: Iterable[Message], sent: Sequence[Metadata] | None) -> Inbox[RecordDict]:
+def sort_replies(
+    replies: Iterable[Message], sent: Sequence[Metadata] | None
+) -> Replies[RecordDict]:
     """Keep one reply per node asked. With `sent` unknown, no reply counts as stale or missing."""
     asked = {metadata.dst_node_id: metadata for metadata in sent or ()}
     # The SuperLink answers for a dead node in its own name.
     addressee = {each.message_id: node for node, each in asked.items() if each.message_id}
-    inbox: Inbox[RecordDict] = Inbox()
+    found: Replies[RecordDict] = Replies()
     by_node = defaultdict(list)
     for reply in replies:
         node = reply.metadata.src_node_id
@@ -57,27 +72,25 @@ def sort_replies(replies: Iterable[Message], sent: Sequence[Metadata] | None) ->
         if sent is None or (node in asked and _answers(reply.metadata, asked[node])):
             by_node[node].append(reply)
         else:
-            inbox.discarded.append((node, "it is stale, or was not asked for"))
+            found.discarded.append((node, "it is stale, or was not asked for"))
 
     for node in asked.keys() - by_node.keys():
-        inbox.reject(node, "no reply in time")
+        found.reject(node, "no reply in time")
     for node, (reply, *repeats) in by_node.items():
-        inbox.discarded += [(node, "it is repeated")] * len(repeats)
+        found.discarded += [(node, "it is repeated")] * len(repeats)
         if not all(_same_content(reply, repeat) for repeat in repeats):
-            inbox.reject(node, "expected one reply, got several that differ")
+            found.reject(node, "expected one reply, got several that differ")
         elif reply.has_error():
-            inbox.reject(node, f"error {reply.error.code}: {reply.error.reason}")
+            found.reject(node, f"error {reply.error.code}: {reply.error.reason}")
         else:
-            inbox.sound[node] = reply.content
-    return inbox
+            found.accepted[node] = reply.content
+    return found
 
 
 def _answers(reply: Metadata, request: Metadata) -> bool:
-    echoes = [
-        (reply.message_type, request.message_type),
-        (reply.group_id, request.group_id),
-        (reply.reply_to_message_id, request.message_id),
-    ]
+    if reply.reply_to_message_id and request.message_id:  # the SuperLink's errors echo nothing else
+        return reply.reply_to_message_id == request.message_id
+    echoes = [(reply.message_type, request.message_type), (reply.group_id, request.group_id)]
     return all(got == expected for got, expected in echoes if got and expected)
 
 

@@ -4,35 +4,34 @@ import random
 import traceback
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
 
-from flwr.app import Context, Error, Message, RecordDict, UserConfig
+from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common import serde
-from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
+from flwr.common.constant import ErrorCode
 
-from torch_spahm.strategies._grids import Engine
-
-_RUN_ID = 1
+from torch_spahm.strategies._client import answer_the_request
+from torch_spahm.strategies._simulation import internals
+from torch_spahm.strategies._simulation.grid import Engine
+from torch_spahm.strategies._simulation.internals import RUN_ID
 
 
 class EmbeddedEngine:
     """Runs a ClientApp for each node.
 
     Messages and node state pass through Flower's protobuf types, so that the two sides share no
-    object and whatever cannot travel fails here as it would in a deployment.
+    object and whatever cannot travel fails here as it would in a deployment. Every message is
+    answered by the time that it is pulled, so nobody ever waits.
     """
 
-    def __init__(self, app: ClientApp, node_ids: list[int], run_config: UserConfig) -> None:
-        self.run = Run.create_empty(_RUN_ID)
+    def __init__(self, app: ClientApp, node_ids: list[int], run_config: dict) -> None:
+        self.run = internals.find("Run", "supercore.run", "common.typing").create_empty(RUN_ID)
         self._app = app
         self._queued: dict[str, Message] = {}
         self._contexts = {}
         for index, node in enumerate(node_ids):
-            node_config: UserConfig = {"partition-id": index, "num-partitions": len(node_ids)}
-            context = Context(_RUN_ID, node, node_config, RecordDict(), run_config)
+            node_config: dict = {"partition-id": index, "num-partitions": len(node_ids)}
+            context = Context(RUN_ID, node, node_config, RecordDict(), run_config)
             self._contexts[node] = serde.context_to_proto(context)
 
     def get_node_ids(self) -> list[int]:
@@ -57,7 +56,7 @@ class EmbeddedEngine:
             return Message(Error(ErrorCode.NODE_UNAVAILABLE, "No such node."), reply_to=message)
         context = serde.context_from_proto(self._contexts[node])
         try:
-            reply = _transmit(self._app(message, context))
+            reply = _transmit(answer_the_request(message, context, self._app))
             self._contexts[node] = serde.context_to_proto(context)
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -67,30 +66,15 @@ class EmbeddedEngine:
 
 
 def run_embedded(
-    serve: Callable[[Engine], None], app: ClientApp, num_nodes: int, run_config: UserConfig
+    serve: Callable[[Engine], None], app: ClientApp, num_nodes: int, run_config: dict
 ) -> None:
     draw = random.Random(0)
     node_ids = [draw.getrandbits(64) for _ in range(num_nodes)]  # as large as Flower's
-    with server_identity():
-        serve(EmbeddedEngine(app, node_ids, run_config))
-
-
-def server_identity() -> AbstractContextManager[None]:
-    """Stand in for Flower's runtime, without which no `Message` can be made."""
-    return overriding(TaskIdentity, _task_id=1, _run_id=_RUN_ID, _node_id=SUPERLINK_NODE_ID)
-
-
-@contextmanager
-def overriding(owner: object, **values: object) -> Iterator[None]:
-    """Set existing attributes for the length of the block."""
-    before = {name: getattr(owner, name) for name in values}
-    for name, value in values.items():
-        setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
+    with internals.server_identity():
+        with internals.explaining_failure():
+            engine = EmbeddedEngine(app, node_ids, run_config)
+            _transmit(Message(RecordDict(), node_ids[0], "query"))
+        serve(engine)
 
 
 def _transmit(message: Message) -> Message:

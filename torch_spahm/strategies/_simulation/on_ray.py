@@ -12,15 +12,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Context, Message, UserConfig
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
-from flwr.supercore import telemetry
 
-from torch_spahm.strategies._embedded import overriding, server_identity
-from torch_spahm.strategies._grids import Engine
-from torch_spahm.strategies._inbox import logger
-from torch_spahm.strategies._roster import Roster
+from torch_spahm.strategies._client import answer_the_request
+from torch_spahm.strategies._nodes import Nodes
+from torch_spahm.strategies._replies import logger
+from torch_spahm.strategies._simulation import internals
+from torch_spahm.strategies._simulation.grid import Engine
+from torch_spahm.strategies._simulation.internals import overriding, server_identity
 
 _REGISTRATION_SECONDS = 300
 
@@ -28,14 +29,14 @@ _REGISTRATION_SECONDS = 300
 class _Configured(ClientApp):
     """Hands a ClientApp the run config, which `run_simulation` leaves empty."""
 
-    def __init__(self, app: ClientApp, run_config: UserConfig) -> None:
+    def __init__(self, app: ClientApp, run_config: dict) -> None:
         super().__init__()
         self._app = app
         self._run_config = run_config
 
     def __call__(self, message: Message, context: Context) -> Message:
         configured = replace(context, run_config=dict(self._run_config))
-        reply = self._app(message, configured)
+        reply = answer_the_request(message, configured, self._app)
         context.state = configured.state
         return reply
 
@@ -44,25 +45,28 @@ def run_on_ray(
     serve: Callable[[Engine], None],
     app: ClientApp,
     num_nodes: int,
-    run_config: UserConfig,
+    run_config: dict,
     client_resources: dict[str, Any],
 ) -> None:
     if importlib.util.find_spec("ray") is None:
         raise ImportError("engine='ray' needs Ray: pip install 'torch-spahm[ray]'")
-    from flwr.simulation import run_simulation  # sets switches that Ray reads on import
+    with internals.explaining_failure():
+        from flwr.simulation import run_simulation  # sets switches that Ray reads on import
 
-    # isort: split
+        # Flower reads this once, on import, and sends from a thread that outlives this call.
+        telemetry = internals.find("event", "supercore.telemetry", "common.telemetry").__module__
+        if not hasattr(sys.modules[telemetry], "FLWR_TELEMETRY_ENABLED"):
+            raise AttributeError("its telemetry has no known switch")
+        vars(sys.modules[telemetry])["FLWR_TELEMETRY_ENABLED"] = "0"
     import ray
 
     server = ServerApp()
 
     @server.main()
     def main(grid: Grid, _: Context) -> None:
-        Roster().gather(grid.get_node_ids, num_nodes, 0, _REGISTRATION_SECONDS)
+        Nodes().wait_for(grid.get_node_ids, num_nodes, 0, _REGISTRATION_SECONDS)
         serve(grid)
 
-    # Flower reads its switch once, on import, and sends from a thread that outlives this call.
-    telemetry.FLWR_TELEMETRY_ENABLED = "0"
     if not ray.is_initialized():
         _start_local_ray()
     logger.addFilter(_is_not_deprecation)

@@ -5,19 +5,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal
 
-from flwr.app import ArrayRecord, Context, RecordDict, UserConfigValue
+from flwr.app import ArrayRecord, Context, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import Result, Strategy
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from torch_spahm.errors import InputError
-from torch_spahm.strategies._embedded import run_embedded
-from torch_spahm.strategies._grids import Engine, SimulationGrid
-from torch_spahm.strategies._inbox import logger
-from torch_spahm.strategies._ray import run_on_ray
+from torch_spahm.strategies._replies import logger
+from torch_spahm.strategies._simulation import internals
 from torch_spahm.strategies._strategy import SPAHMStrategy
 
 
@@ -28,7 +25,7 @@ def simulate(
     *,
     num_rounds: int | None = None,
     engine: Literal["embedded", "ray"] = "embedded",
-    run_config: Mapping[str, UserConfigValue] | None = None,
+    run_config: Mapping[str, bool | float | int | str] | None = None,
     client_resources: Mapping[str, float] | None = None,
     progress: bool | Progress = True,
     verbose: bool = False,
@@ -54,24 +51,28 @@ def simulate(
         an empty one if it started none.
     """
     _check(server, client, num_nodes, num_rounds, engine)
+    with internals.explaining_failure():  # imported late, so that the strategy never depends on it
+        from torch_spahm.strategies._simulation import embedded, grid, on_ray
     config = dict(run_config or {})
     results: list[Result] = []
 
-    def serve(backend: Engine) -> None:
-        grid = SimulationGrid(backend, bars)
+    def serve(backend: grid.Engine) -> None:
+        with internals.explaining_failure():
+            nodes = grid.SimulationGrid(backend, bars)
         if isinstance(server, Strategy):
             needed = server.aggregator.num_rounds if isinstance(server, SPAHMStrategy) else 1
-            grid.result = server.start(grid, ArrayRecord(), num_rounds=num_rounds or needed)
+            nodes.result = server.start(nodes, ArrayRecord(), num_rounds=num_rounds or needed)
         else:
-            server(grid, Context(grid.run.run_id, SUPERLINK_NODE_ID, {}, RecordDict(), {**config}))
-        results.append(grid.result)
+            run_id = nodes.run.run_id
+            server(nodes, Context(run_id, internals.SERVER_NODE_ID, {}, RecordDict(), {**config}))
+        results.append(nodes.result)
 
     with nullcontext() if verbose else _warnings_only(), _progress_bars(progress) as bars:
         if engine == "ray":
             resources = {"num_cpus": 1, "num_gpus": 0.0, **(client_resources or {})}
-            run_on_ray(serve, client, num_nodes, config, resources)
+            on_ray.run_on_ray(serve, client, num_nodes, config, resources)
         else:
-            run_embedded(serve, client, num_nodes, config)
+            embedded.run_embedded(serve, client, num_nodes, config)
     if not results:
         raise RuntimeError("The simulation stopped before the server finished; see the log.")
     return results[0]

@@ -6,7 +6,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from torch_spahm.strategies._uploads import Upload
+from torch_spahm._moments import sum_by_label
+from torch_spahm._rounds.state import Upload
 
 # Columns are measured in units of their noise, but never of less than this share of their variance.
 _NOISE_FLOOR = 0.01
@@ -33,7 +34,7 @@ def find_predecessors(
 def _sharing_members(
     before: Collection[Upload], after: Collection[Upload]
 ) -> list[tuple[int, int]]:
-    earlier = {upload.digest: upload for upload in before}
+    earlier = {upload.digest: upload for upload in before if upload.digest}
     shared: Counter[tuple[int, int]] = Counter()
     for upload in after:
         if upload.digest in earlier:
@@ -57,11 +58,11 @@ def _mutually_nearest(
 
 def _centres(uploads: Collection[Upload]) -> tuple[Tensor, Tensor, Tensor]:
     """Return the fused rows in use (L,), their members' means (L, D), and a scale (D,)."""
-    atoms = torch.cat([upload.arrays["atoms"].double() for upload in uploads])
+    atoms = torch.cat([upload.arrays["atoms"].cpu().double() for upload in uploads])
     rows = torch.tensor([row for upload in uploads for row in _rows(upload)])
     atoms, rows = atoms[rows >= 0], rows[rows >= 0]
     used, block, counts = rows.unique(return_inverse=True, return_counts=True)
-    means = atoms.new_zeros(len(used), atoms.shape[1]).index_add_(0, block, atoms) / counts[:, None]
+    means = sum_by_label(atoms, block, len(used)) / counts[:, None]
     variance = (atoms - means[block]).square().mean(0) + _NOISE_FLOOR * atoms.var(0, correction=0)
     return used, means, torch.where(variance > 0, variance.sqrt(), 1.0)
 

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
-from flwr.supercore.run import Run
 from rich.progress import Progress
+
+from torch_spahm.strategies._strategy import Simulated
 
 _POLL_SECONDS = 0.05
 
@@ -17,7 +18,7 @@ class Engine(Protocol):
     """The part of a `Grid` that differs between engines."""
 
     @property
-    def run(self) -> Run: ...
+    def run(self) -> Any: ...
 
     def get_node_ids(self) -> Iterable[int]: ...
 
@@ -26,7 +27,7 @@ class Engine(Protocol):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]: ...
 
 
-class SimulationGrid(Grid):
+class SimulationGrid(Grid, Simulated):
     """Shows the progress of each exchange, and catches the `Result` that a ServerApp drops."""
 
     def __init__(self, engine: Engine, progress: Progress) -> None:
@@ -35,10 +36,10 @@ class SimulationGrid(Grid):
         self._progress = progress
 
     @property
-    def run(self) -> Run:
+    def run(self) -> Any:
         return self._engine.run
 
-    def set_run(self, run: Run) -> None:
+    def set_run(self, run: Any) -> None:
         raise RuntimeError("A simulation has one run, which cannot be replaced.")
 
     def create_message(

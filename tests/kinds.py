@@ -1,0 +1,96 @@
+"""Three small clients of every kind of model, for the conformance test."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+from sklearn.cluster import KMeans
+from sklearn.decomposition import LatentDirichletAllocation
+from sklearn.mixture import GaussianMixture
+
+from tests.gp import models as m
+from tests.hmm.chains import CORNERS, gaussian_hmm
+from torch_spahm import Gaussian, gp, hmm, mixtures, topics
+
+HELD = [[0, 1, 2], [2, 0, 1], [3, 1]]  # only the last client has atom 3
+CENTRES = np.array([[0.0, 0], [8, 0], [0, 8], [8, 8]])
+BARS = np.kron(np.eye(4), np.ones(5)) / 5
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`predict` turns a client's predictor into numbers that no atom's place affects."""
+
+    name: str
+    aggregator: Callable
+    clients: Callable
+    fused: type
+    predict: Callable
+
+    def probe(self, fused):
+        return self.predict(getattr(fused, "model", fused))
+
+
+@cache
+def gp_clients():
+    spans = [(0, 2), (0, 2), (2, 4)]
+    return [
+        gp.GPClient(m.SGPR(*m.rows(a, b, seed=j), m.grid(a + 0.3, b - 0.3, 3) + j / 100))
+        for j, (a, b) in enumerate(spans)
+    ]
+
+
+def gp_moments(model):
+    latent = model.predict(m.grid(0.1, 3.9, 9))
+    return np.stack([latent.mean.numpy(), latent.variance.numpy()])
+
+
+@cache
+def mixture_clients(estimator):
+    random = np.random.default_rng(0)
+    rows = [CENTRES[np.repeat(held, 30)] + random.normal(size=(30 * len(held), 2)) for held in HELD]
+    models = [estimator(len(h), random_state=0).fit(x) for h, x in zip(HELD, rows, strict=True)]
+    return list(map(mixtures.MixtureClient, models, rows))
+
+
+@cache
+def lda_clients():
+    clients = []
+    for j, held in enumerate(HELD):
+        model = LatentDirichletAllocation(len(held))
+        model.doc_topic_prior_ = model.topic_word_prior_ = 0.1
+        model.components_ = 0.1 + np.random.default_rng(j).poisson(500 * BARS[held] + 0.5)
+        clients.append(topics.LDAClient(model, [f"word {i}" for i in range(20)]))
+    return clients
+
+
+@cache
+def hmm_clients():
+    return [hmm.HMMClient(gaussian_hmm(CORNERS[h], frames=100 + j)) for j, h in enumerate(HELD)]
+
+
+def mixture(name, estimator, rounds):
+    aggregator = partial(mixtures.MixtureAggregator, rounds, tol=0)
+    clients = partial(mixture_clients, estimator)
+    return Kind(name, aggregator, clients, mixtures.FusedMixture, lambda e: e.score(CENTRES))
+
+
+def sparse_gp(mode, **options):
+    options = {"family": Gaussian(noise_variance=0.01), **options}
+    aggregator = partial(gp.GPAggregator, mode, **options)
+    return Kind(f"gp-{mode}", aggregator, gp_clients, gp.FusedGP, gp_moments)
+
+
+def topic_shares(model):
+    return np.sort(model.transform(20 * BARS + 1), axis=1)
+
+
+KINDS = [
+    sparse_gp("posterior"),
+    sparse_gp("exact", learning_steps=1),
+    mixture("k-means", KMeans, 0),
+    mixture("gaussian-mixture", GaussianMixture, 2),
+    Kind("lda", topics.LDAAggregator, lda_clients, topics.FusedLDA, topic_shares),
+    Kind("hmm", hmm.HMMAggregator, hmm_clients, hmm.FusedHMM, lambda h: h.score(CORNERS)),
+]

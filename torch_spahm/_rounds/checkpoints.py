@@ -1,0 +1,119 @@
+"""The server's state in a file, with the settings of the aggregator that made it."""
+
+import hashlib
+import inspect
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import fields as dataclass_fields
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from torch_spahm._rounds.aggregator import MATCH, Aggregator
+from torch_spahm._rounds.state import Match, State, Upload, in_order
+from torch_spahm._storage import read_tensors, write_tensors
+from torch_spahm.errors import FormatError
+
+_KIND = "checkpoint"
+_VERSION = 2
+_LONGEST_SETTING = 120
+
+
+def save(state: State, path: Path, aggregator: Aggregator) -> None:
+    """Store all but the pending uploads, which a resumed run asks for again."""
+    tensors = {f"state/{name}": value for name, value in state.arrays.items()}
+    matches = []
+    for place, match in enumerate(state.matches):
+        tensors[f"{place}-server/atom_ids"], entries = match.atom_ids, []
+        for index, (client, upload) in enumerate(match.uploads.items()):
+            tensors[f"{place}-assignment/{index}"] = upload.assignment
+            tensors |= {f"{place}-upload-{index}/{k}": v for k, v in upload.arrays.items()}
+            entries.append({"owner": client, "round": upload.server_round, "digest": upload.digest})
+        about = {"prefix": f"{place}-", "stage": match.stage, "next_id": match.next_id}
+        matches.append(about | {"uploads": entries})
+    fields = {
+        "aggregator": type(aggregator).__name__,
+        "settings": _settings(aggregator),
+        "round": state.server_round,
+        "matches": matches,
+        "clients": sorted(state.clients, key=in_order),
+        "absent": sorted(state.absent, key=in_order),
+        "aggregated": state.num_aggregated,
+        "retries": state.num_retries,
+    }
+    write_tensors(path, _KIND, _VERSION, tensors, fields)
+
+
+def load(path: Path, aggregator: Aggregator) -> State:
+    """Read what `save` stored, unless it was for another aggregator or other settings."""
+    version, tensors, fields = read_tensors(path, _KIND, _VERSION)
+    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in tensors.items():
+        group, _, name = key.partition("/")
+        groups[group][name] = value
+    try:
+        fields = _from_version_1(fields) if version == 1 else fields
+        matches = tuple(_read_match(about, groups) for about in fields["matches"])
+        clients, absent = frozenset(fields["clients"]), frozenset(fields["absent"])
+        counts = fields["aggregated"], fields["retries"]
+        state = State(fields["round"], groups["state"], matches, clients, *counts, absent)
+        written_by, stored = fields["aggregator"], fields["settings"]
+    except (KeyError, TypeError) as error:
+        raise FormatError(f"{path} is damaged: it lacks part of a checkpoint.") from error
+    if written_by != (expected := type(aggregator).__name__):
+        raise FormatError(
+            f"{path}: expected a checkpoint of {expected}, got one of {written_by}. "
+            "Give each federation its own checkpoint_dir."
+        )
+    # A setting that the file lacks is one that a later release added.
+    now = _settings(aggregator).items()
+    if changed := [f"{k}={stored[k]!r} (now {v!r})" for k, v in now if stored.get(k, v) != v]:
+        raise FormatError(
+            f"{path} was written with {', '.join(changed)}. Resume with the same settings, "
+            "or start afresh in an empty checkpoint_dir."
+        )
+    return state
+
+
+def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 has one match, described in the top level, and no settings."""
+    matches = [{**fields, "prefix": "", "stage": MATCH}] if fields["uploads"] else []
+    clients = [entry["owner"] for entry in fields["uploads"]]
+    added = {"matches": matches, "clients": clients, "absent": [], "settings": {}}
+    return fields | added | {"aggregated": fields["round"], "retries": 0}
+
+
+def _read_match(about: dict[str, Any], groups: Mapping[str, dict[str, Tensor]]) -> Match:
+    prefix, uploads = about["prefix"], {}
+    for index, entry in enumerate(about["uploads"]):
+        arrays, rows = groups[f"{prefix}upload-{index}"], groups[f"{prefix}assignment"][str(index)]
+        uploads[entry["owner"]] = Upload(arrays, entry["round"], entry["digest"], rows)
+    return Match(about["stage"], uploads, groups[f"{prefix}server"]["atom_ids"], about["next_id"])
+
+
+def _settings(aggregator: Aggregator) -> dict[str, Any]:
+    """Describe the constructor's arguments. A run may go on elsewhere, so not the device."""
+    constructors = [vars(base).get("__init__") for base in type(aggregator).__mro__[:-1]]
+    names = {name for f in filter(None, constructors) for name in inspect.signature(f).parameters}
+    settings = {}
+    for attribute, value in vars(aggregator).items():
+        if (name := attribute.lstrip("_")) in names - {"device"}:
+            text = json.dumps(value, default=_as_json, skipkeys=True)
+            digest = f"a value with the digest {hashlib.sha256(text.encode()).hexdigest()[:16]}"
+            settings[name] = digest if len(text) > _LONGEST_SETTING else json.loads(text)
+    return settings
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if is_dataclass(value) and not isinstance(value, type):
+        # Defaults are left out, so that a field that a later release adds changes nothing.
+        own = [(f, getattr(value, f.name)) for f in dataclass_fields(value) if f.init]
+        return {type(value).__name__: {f.name: v for f, v in own if v is not f.default}}
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    return getattr(value, "__qualname__", type(value).__name__)

@@ -1,0 +1,154 @@
+"""One round: from the server's state and the clients' uploads to its next state."""
+
+import math
+from collections.abc import Collection, Mapping, Set
+from dataclasses import dataclass, replace
+
+import torch
+
+from torch_spahm._arrays import Arrays
+from torch_spahm._rounds.aggregator import MATCH, Aggregator, for_stage, is_match
+from torch_spahm._rounds.identities import find_predecessors
+from torch_spahm._rounds.screening import Screening, commonest
+from torch_spahm._rounds.state import ClientId, Match, State, Upload, in_order
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a round treats faults: the strategy's options, or `strict` to raise at the first."""
+
+    min_replies: int = 1
+    max_retries: int = 0
+    max_ratio: float = math.inf
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class RoundInfo:
+    """What happened in a round.
+
+    Attributes:
+        rejected: Why each upload that was left out could not be used.
+        missing: The clients that the stage needs, and still lacks.
+        error: What made the aggregation fail, if no client is to blame.
+    """
+
+    aggregated: bool
+    rejected: Mapping[ClientId, str]
+    missing: Set[ClientId]
+    error: Exception | None = None
+
+
+def play(
+    aggregator: Aggregator,
+    state: State,
+    uploads: Mapping[ClientId, Upload],
+    rules: Rules,
+    failed: Set[ClientId] = frozenset(),
+    superseded: Set[ClientId] = frozenset(),
+) -> tuple[State, RoundInfo]:
+    """Screen the answers to the aggregator's next stage, and aggregate them. Nothing is changed.
+
+    A sum over some of the clients would silently stand for all. So, unless the stage may be
+    sampled, the uploads wait in the state while the missing clients are asked again.
+
+    Args:
+        failed: The clients that were asked, and sent nothing that could be read.
+        superseded: Names under which no client will answer again, whose uploads are to be dropped.
+    """
+    stage = aggregator.next_stage(state.arrays)
+    assert stage is not None
+    earlier = _earlier_match(aggregator, state, stage, uploads.values())
+    answers = {c: upload for c, upload in state.pending.items() if c not in superseded}
+    screening = Screening(aggregator, state.arrays, earlier, rules.strict, {**answers, **uploads})
+    screening.run(rules.max_ratio)
+    accepted, rejected = screening.accepted, screening.rejected
+
+    missing: Set[ClientId] = frozenset()
+    if accepted and not aggregator.may_sample(stage):
+        expected = {*state.clients, *failed, *rejected} - superseded - state.absent
+        missing = expected - accepted.keys()
+    state = replace(state, server_round=state.server_round + 1)
+    if missing and state.attempts < rules.max_retries:
+        state = replace(state, attempts=state.attempts + 1, num_retries=state.num_retries + 1)
+        return replace(state, pending=accepted), RoundInfo(False, rejected, missing)
+    absent = frozenset({*state.absent, *missing} - accepted.keys())
+    state = replace(state, pending={}, attempts=0, absent=absent)
+
+    while len(accepted) >= rules.min_replies:
+        try:
+            updated = _aggregate(aggregator, state, earlier, accepted, superseded)
+        except Exception as error:
+            if rules.strict:
+                raise
+            culprits = screening.find_culprits()
+            for client, fault in culprits.items():
+                screening.reject(client, fault)
+            if not (culprits and accepted):  # no client stands out, so the fault may be ours
+                return state, RoundInfo(False, rejected, missing, error)
+        else:
+            return updated, RoundInfo(True, rejected, missing)
+    return state, RoundInfo(False, rejected, missing)
+
+
+def _earlier_match(
+    aggregator: Aggregator, state: State, stage: str, uploads: Collection[Upload]
+) -> Match:
+    """Find what is remembered of this stage.
+
+    An aggregator may give two sets of atoms one stage's name. That shows when the clients' width
+    is new while it still has stages to go through for the first time.
+    """
+    known = [match for match in reversed(state.matches) if match.stage == stage]
+    sent = (upload.arrays.get("atoms") for upload in uploads)
+    width = commonest(atoms.shape[1:] for atoms in sent if atoms is not None and atoms.numel())
+    for match in known:
+        if (example := match.example) is None or width in (None, example["atoms"].shape[1:]):
+            return match
+    return known[0] if known and state.num_aggregated >= aggregator.num_rounds else Match(stage)
+
+
+def _aggregate(
+    aggregator: Aggregator,
+    state: State,
+    earlier: Match,
+    fresh: Mapping[ClientId, Upload],
+    superseded: Set[ClientId],
+) -> State:
+    uploads = {**{c: old for c, old in earlier.uploads.items() if c not in superseded}, **fresh}
+    clients = sorted(uploads, key=lambda client: (uploads[client].digest, in_order(client)))
+    arrays, matches = state.arrays, state.matches
+    if state.clients and state.clients != uploads.keys():
+        arrays = aggregator.clients_changed(arrays)
+    step = aggregator.aggregate(earlier.stage, arrays, [uploads[c].arrays for c in clients])
+    arrays = step.state
+    if is_match(earlier.stage) and step.assignments is not None:
+        matched = {
+            client: replace(uploads[client], assignment=assignment.cpu())
+            for client, assignment in zip(clients, step.assignments, strict=True)
+        }
+        arrays, match = _carry_identities(aggregator, arrays, earlier, matched)
+        matches = (*(other for other in matches if other is not earlier), match)
+    done = state.num_aggregated + 1
+    state = replace(state, arrays=arrays, matches=matches, num_aggregated=done)
+    return replace(state, clients=frozenset(clients))
+
+
+def _carry_identities(
+    aggregator: Aggregator, arrays: Arrays, earlier: Match, uploads: dict[ClientId, Upload]
+) -> tuple[Arrays, Match]:
+    used = (max(upload.assignment.tolist(), default=-1) + 1 for upload in uploads.values())
+    count = max(len(arrays.get(for_stage("atoms", earlier.stage), ())), *used)
+    rows = find_predecessors(earlier.uploads.values(), uploads.values(), count)
+    predecessors = earlier.atom_ids.new_tensor(rows)
+    is_new = predecessors < 0
+    ids = earlier.next_id + is_new.cumsum(0) - 1
+    ids[~is_new] = earlier.atom_ids[predecessors[~is_new]]
+    order = ids.argsort()
+    if earlier.stage == MATCH and (ids.diff() < 0).any():
+        reordered = aggregator.reorder(arrays, order)
+        if reordered is not None:
+            arrays, ids = reordered, ids[order]
+            new_row = torch.cat([order.argsort(), order.new_tensor([-1])])  # -1 stays -1
+            uploads = {c: replace(u, assignment=new_row[u.assignment]) for c, u in uploads.items()}
+    return arrays, Match(earlier.stage, uploads, ids, earlier.next_id + int(is_new.sum()))

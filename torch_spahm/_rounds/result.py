@@ -1,0 +1,106 @@
+"""What a federation ends with, and the base of every kind's fused model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_spahm._arrays import Arrays, as_tensors
+from torch_spahm._storage import PathLike, read_tensors, write_tensors
+from torch_spahm.errors import InputError
+
+_VERSION = 1
+
+
+class Outcome(dict[str, Tensor]):
+    """The tensors that the clients are sent in the end, and what only the server knows of them.
+
+    The `arrays` of a `SPAHMStrategy`'s result have the same attributes.
+
+    Attributes:
+        clients: Who is in the result, as text: client ids, or else node ids; or, from
+            `run_rounds`, positions in the list.
+        assignments: For each of `clients`, the fused rows, (L_j,), of its atoms in the last match.
+        matches: Such a list for each matching stage, by the stage's name.
+    """
+
+    def __init__(
+        self, arrays: Arrays, clients: Sequence[str], matches: Mapping[str, Sequence[Tensor]]
+    ) -> None:
+        super().__init__(arrays)
+        self.clients, self.matches = list(clients), dict(matches)
+        self.assignments = list([(), *matches.values()][-1])
+
+
+class Fused:
+    """A fused model of any kind. Subclass it to compute with its `arrays`, the result's tensors.
+
+    Attributes:
+        counts: (L,) how many clients hold each fused atom.
+        clients: Who is in it, as in `Outcome`. It is empty on a client, which is not told.
+        assignments: One (L_j,) int64 array for each of `clients`: the fused atom that each of its
+            own became, or -1 for one that was not kept.
+    """
+
+    counts: Any
+    assignments: Sequence[Any] = ()
+    clients: Sequence[str] = ()
+
+    _KIND: ClassVar[str] = "fused"
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays = dict(arrays)
+        self.counts = arrays.get("counts")
+
+    @classmethod
+    def from_arrays(
+        cls, arrays: Mapping[str, Any], assignments: Sequence[Tensor] = (), **options: Any
+    ) -> Self:
+        """Build the model from its aggregator's result: tensors, or Flower's `ArrayRecord`."""
+        fused = cls._read(as_tensors(arrays), **options)
+        assignments = list(assignments) or getattr(arrays, "assignments", [])
+        in_numpy = isinstance(fused.counts, np.ndarray)
+        vars(fused).update(  # some kinds are frozen
+            assignments=[rows.numpy(force=True) if in_numpy else rows for rows in assignments],
+            clients=list(getattr(arrays, "clients", ())),
+        )
+        return fused
+
+    def to_arrays(self) -> Outcome:
+        """Return what `from_arrays` builds this model from."""
+        return Outcome(self._write(), self.clients, {"": [*map(torch.as_tensor, self.assignments)]})
+
+    def save(self, path: PathLike) -> None:
+        """Write one versioned safetensors file, atomically."""
+        assignments = [rows.tolist() for rows in self.assignments]
+        fields = {"assignments": assignments, "clients": self.clients}
+        write_tensors(path, self._KIND, _VERSION, self._write(), fields)
+
+    @classmethod
+    def load(cls, path: PathLike, **options: Any) -> Self:
+        """Read what `save` wrote, onto the CPU, with `from_arrays`' options. Nothing is unpickled.
+
+        Raises:
+            FormatError: If the file is damaged, of another kind, or from a newer release.
+        """
+        _, tensors, fields = read_tensors(path, cls._KIND, _VERSION)
+        rows = [torch.tensor(own, dtype=torch.int64) for own in fields.get("assignments", ())]
+        return cls.from_arrays(Outcome(tensors, fields.get("clients", ()), {"": rows}), **options)
+
+    @classmethod
+    def _read(cls, arrays: Arrays, **options: Any) -> Self:
+        return cls(arrays, **options)
+
+    def _write(self) -> Arrays:
+        return self.arrays
+
+
+def require_result(arrays: Arrays, names: set[str], of: str) -> None:
+    """Raise unless `arrays` has what the result `of` an aggregator has."""
+    if missing := names - arrays.keys():
+        raise InputError(
+            f"Expected the result of {of}, got no {', '.join(sorted(missing))} among "
+            f"{sorted(arrays)}. Did any round succeed?"
+        )

@@ -1,0 +1,157 @@
+"""What both strategies do around a round: choose nodes, name them, log, and checkpoint."""
+
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torch_spahm._rounds import checkpoints
+from torch_spahm._rounds.aggregator import Aggregator, is_match
+from torch_spahm._rounds.play import RoundInfo, Rules, play
+from torch_spahm._rounds.result import Outcome
+from torch_spahm._rounds.state import ClientId, State, Upload, in_order
+from torch_spahm._storage import PathLike
+from torch_spahm.aggregation import Arrays
+from torch_spahm.strategies._nodes import Nodes
+from torch_spahm.strategies._replies import Replies, logger
+from torch_spahm.strategies._wire import CLIENT_ID
+
+
+class Received(NamedTuple):
+    """A node's upload, the client id that it claims, and its size in bytes."""
+
+    upload: Upload
+    client_id: str | None
+    size: int
+
+
+class Server:
+    """One run, resumed from the checkpoint in `checkpoint_dir` if there is one."""
+
+    def __init__(self, aggregator: Aggregator, checkpoint_dir: PathLike | None) -> None:
+        self.aggregator, self.nodes, self.state = aggregator, Nodes(), State()
+        self._checkpoint = None
+        if checkpoint_dir is not None:
+            Path(checkpoint_dir).mkdir(parents=True, exist_ok=True)  # fail before any training
+            self._checkpoint = Path(checkpoint_dir, "checkpoint.safetensors")
+            if self._checkpoint.exists():
+                self.state = checkpoints.load(self._checkpoint, aggregator)
+        known = self.state.clients.union(*(match.uploads for match in self.state.matches))
+        self._earlier_nodes = {client for client in known if isinstance(client, int)}
+        self._has_warned_of_sampling = False
+
+    @property
+    def stage(self) -> str | None:
+        return self.aggregator.next_stage(self.state.arrays)
+
+    @property
+    def has_result(self) -> bool:
+        """Whether there is a fused set, or the outcome of an aggregator that needs none."""
+        return bool(self.state.matches) or self.stage is None
+
+    def log_if_unfinished(self) -> None:
+        stage, has_gone_round = self.stage, self.state.num_aggregated >= self.aggregator.num_rounds
+        if not self.has_result:
+            logger.error("The run ended without a result: see above, or raise num_rounds.")
+        elif stage is not None and not (is_match(stage) and has_gone_round):
+            logger.warning("The run ended before stage %r: raise num_rounds.", stage)
+
+    def begin_with(self, arrays: Arrays) -> None:
+        """Take the caller's initial arrays as the state, unless there is one already."""
+        if not self.state.arrays:
+            self.state = replace(self.state, arrays=arrays)
+
+    def request(self, stage: str) -> Arrays:
+        return self.state.with_ids(self.aggregator.request(stage, self.state.arrays))
+
+    def result(self) -> Outcome:
+        return self.state.outcome(self.aggregator.result(self.state.arrays))
+
+    def assignments_of(self, node: int) -> tuple[dict[str, Tensor], dict[str, int]]:
+        return self.state.assignments_of(node, self.nodes.client_id(node))
+
+    def sample(self, kind: str, server_round: int, fraction: float, at_least: int) -> list[int]:
+        """Choose among the connected nodes those to ask to "train" or to "evaluate"."""
+        if kind == "train" and (stage := self.stage) and not self.aggregator.may_sample(stage):
+            if fraction < 1 and not self._has_warned_of_sampling:
+                self._has_warned_of_sampling = True
+                logger.warning(
+                    "Stage %r needs every client, so the fraction to train does not apply.", stage
+                )
+            waiting = self.state.pending
+            return [
+                n for n in sorted(self.nodes.connected) if self.nodes.client_id(n) not in waiting
+            ]
+        return self.nodes.sample(
+            fraction, at_least, f"{self.aggregator.seed} {kind} {server_round}"
+        )
+
+    def play(
+        self, server_round: int, replies: Replies[Received], rules: Rules
+    ) -> tuple[bool, dict[str, Any]]:
+        """Play a round. Return whether the result moved on, and the metrics."""
+        claims = {node: received.client_id for node, received in replies.accepted.items()}
+        for node, reason in self.nodes.disputes(claims).items():
+            replies.reject(node, reason)
+        node_of: dict[ClientId, int] = {
+            self.nodes.client_id(node) if claims[node] is None else str(claims[node]): node
+            for node in replies.accepted
+        }
+        # A node that gives a new name must not also count under its old one.
+        old_names = {name for n in node_of.values() for name in (n, self.nodes.client_id(n))}
+        lost = self._earlier_nodes - self.nodes.connected
+        before, stage = self.state, self.stage
+        after, info = play(
+            self.aggregator,
+            before,
+            {client: replies.accepted[node].upload for client, node in node_of.items()},
+            rules,
+            failed={self.nodes.client_id(node) for node in replies.rejected},
+            superseded=(old_names - node_of.keys()) | lost,
+        )
+        self.state = replace(after, server_round=server_round)
+        if self._checkpoint:
+            checkpoints.save(self.state, self._checkpoint, self.aggregator)
+
+        waiting = {self.nodes.client_id(node): node for node in self.nodes.connected}
+        for client, reason in info.rejected.items():
+            replies.reject({**waiting, **node_of}.get(client, 0), reason)
+        self.nodes.register({node: claims[node] for node in replies.accepted})
+        counts = replies.report("aggregate_train")
+        self._log(stage, info, counts["num-accepted"], rules)
+        if lost and info.aggregated and is_match(stage or ""):
+            self._earlier_nodes = set()
+            logger.warning(
+                "Dropped %d uploads of the earlier run, lest their clients count twice under new "
+                "node ids. Clients that send a %s keep theirs.",
+                len(lost),
+                CLIENT_ID,
+            )
+        return info.aggregated, counts | {
+            "aggregated": int(info.aggregated),
+            "num-clients": len(after.clients),
+            "num-atoms": sum(len(match.atom_ids) for match in after.matches[-1:]),
+            "num-uploads": sum(len(match.uploads) for match in after.matches[-1:]),
+            "upload-bytes": fmean([each.size for each in replies.accepted.values()] or [0]),
+        }
+
+    def _log(self, stage: str | None, info: RoundInfo, num_accepted: int, rules: Rules) -> None:
+        missing = sorted(info.missing, key=in_order)
+        if info.error is not None:
+            logger.error("aggregate_train: stage %r failed", stage, exc_info=info.error)
+        if self.state.pending:
+            logger.warning("aggregate_train: stage %r waits for the clients %s", stage, missing)
+        elif not info.aggregated:
+            logger.warning(
+                "aggregate_train: keeping the previous result (%d sound replies, min_replies=%d)",
+                num_accepted,
+                rules.min_replies,
+            )
+        elif missing:
+            logger.warning(
+                "aggregate_train: the result goes on without the clients %s, until they answer "
+                "again; see max_retries",
+                missing,
+            )
