@@ -87,6 +87,14 @@ class Aggregator:
         """
         return stage == MATCH
 
+    def revises_match(self, stage: str) -> bool:
+        """Say whether a reply to `stage` takes the place of its client's upload in `MATCH`.
+
+        The assignments stay as they are. `aggregate` gets every client's latest, however old, so
+        such a stage can be sampled, and a client that has gone still counts, once.
+        """
+        return False
+
     def clients_changed(self, state: Arrays) -> Arrays:
         """Drop from `state` what cannot be compared between sets of clients, such as a best score.
 
@@ -121,8 +129,8 @@ class Aggregator:
     def aggregate(self, stage: str, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
         """Combine the sound replies, leaving `state` and `replies` as they are.
 
-        A match gets every client's latest upload, however old; other stages get the answers
-        to this request.
+        A match, or a stage that revises it, gets every client's latest upload, however old. Other
+        stages get the answers to this request.
         """
         fusion = self._fuse_atoms([reply["atoms"] for reply in replies])
         fused = {for_stage("atoms", stage): fusion.atoms, for_stage("counts", stage): fusion.counts}

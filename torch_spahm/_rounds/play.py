@@ -115,14 +115,20 @@ def _aggregate(
     fresh: Mapping[ClientId, Upload],
     superseded: Set[ClientId],
 ) -> State:
+    stage, revises = earlier.stage, aggregator.revises_match(earlier.stage)
+    if revises:
+        earlier = next(match for match in reversed(state.matches) if match.stage == MATCH)
+        fresh = {c: _revised(earlier.uploads.get(c), upload) for c, upload in fresh.items()}
     uploads = {**{c: old for c, old in earlier.uploads.items() if c not in superseded}, **fresh}
     clients = sorted(uploads, key=lambda client: (uploads[client].digest, in_order(client)))
     arrays, matches = state.arrays, state.matches
     if state.clients and state.clients != uploads.keys():
         arrays = aggregator.clients_changed(arrays)
-    step = aggregator.aggregate(earlier.stage, arrays, [uploads[c].arrays for c in clients])
+    step = aggregator.aggregate(stage, arrays, [uploads[c].arrays for c in clients])
     arrays = step.state
-    if is_match(earlier.stage) and step.assignments is not None:
+    if revises:
+        matches = tuple(replace(m, uploads=uploads) if m is earlier else m for m in matches)
+    elif is_match(stage) and step.assignments is not None:
         matched = {
             client: replace(uploads[client], assignment=assignment.cpu())
             for client, assignment in zip(clients, step.assignments, strict=True)
@@ -132,6 +138,11 @@ def _aggregate(
     done = state.num_aggregated + 1
     state = replace(state, arrays=arrays, matches=matches, num_aggregated=done)
     return replace(state, clients=frozenset(clients))
+
+
+def _revised(old: Upload | None, new: Upload) -> Upload:
+    """Keep the assignment, with the round of the upload whose rows it numbers."""
+    return new if old is None else replace(old, arrays=new.arrays, digest=new.digest)
 
 
 def _carry_identities(

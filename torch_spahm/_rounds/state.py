@@ -59,7 +59,7 @@ class Match:
     def example(self) -> Arrays | None:
         """An upload with atoms. New ones are fused with it, so it settles their width."""
         remembered = (upload.arrays for upload in self.uploads.values())
-        return next((arrays for arrays in remembered if len(arrays["atoms"])), None)
+        return next((arrays for arrays in remembered if len(arrays.get("atoms", ()))), None)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 from torch_spahm.aggregation import run_rounds
 from torch_spahm.gp._aggregator import GPAggregator
-from torch_spahm.gp._client import GPClient, PrivacyWarning
+from torch_spahm.gp._client import GPClient
 from torch_spahm.gp._fused import FusedGP
 from torch_spahm.gp._in_process import fuse_models
 from torch_spahm.gp._learner import SparseGP, fit_sparse_gp
 from torch_spahm.gp._models import UnsupportedModelError
 from torch_spahm.gp._personal import PersonalGP
+from torch_spahm.gp._privacy import PrivacyWarning
 from torch_spahm.gp._scaling import ScalingAggregator, ScalingClient
 from torch_spahm.gp._swap import (
     get_inducing_points,

@@ -6,21 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_spahm._arrays import unpack_words
 from torch_spahm._checks import require_count, require_shapes
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.families import Family
-from torch_spahm.gp import _exact, _messages
-from torch_spahm.gp._factors import choose_prior, condition, median
-from torch_spahm.gp._fused import FusedGP, check_prior, write_fused, write_prior
-from torch_spahm.gp._messages import GRADIENT, MODES, SUMS, Layout, on_device
-from torch_spahm.gp._models import open_model
-from torch_spahm.gp._points import member_means, most_informative
+from torch_spahm.gp import _exact, _messages, _refine
+from torch_spahm.gp._agreement import common_description
+from torch_spahm.gp._factors import median
+from torch_spahm.gp._fused import ABOUT, FusedGP, check_prior, prior_of, read_fused, write_fused
+from torch_spahm.gp._match import Matched, Search, kernel_family
+from torch_spahm.gp._messages import GRADIENT, MODES, REFINE, SUMS, Layout, on_device, write_prior
+from torch_spahm.gp._points import enlarged
 from torch_spahm.gp._posterior import Basis
 from torch_spahm.gp._prior import Prior, decode, summarize
-from torch_spahm.gp._rows import as_inputs
+from torch_spahm.gp._rows import as_inputs, column_names
+from torch_spahm.gp._search import hyperparameter_scale
 from torch_spahm.gp._sums import total
 from torch_spahm.prior import BetaBernoulli
+
+_REFINEMENT_ROUNDS = {"exact": 3, "personal": 3, "refine": 10}
 
 
 class GPAggregator(Aggregator):
@@ -28,12 +33,17 @@ class GPAggregator(Aggregator):
 
     Args:
         mode: "posterior" fuses the models' whole posteriors, and "paper" only their points and
-            values, each in one round. "exact" adds a round of sums over the clients' rows, which
-            gives the sparse GP on the pooled rows. "personal" is "exact" with a local correction.
+            values, each in one round. "refine" adds rounds in which each client improves its factor,
+            for any likelihood, while the server learns the kernel and the points. "exact" takes a
+            few of those and then a round of sums over all the rows, which gives the sparse GP on
+            the pooled rows. "personal" is "exact" with a local correction.
         max_inducing: The most fused points. Past it, the most informative are kept.
-        learning_steps: In the exact and personal modes, how many steps to take up the pooled
-            bound, learning the kernel, mean, noise and points. Each costs two rounds.
-        learning_rows: The most rows of one client that those steps read. The last sums read all.
+        num_inducing: Exactly how many fused points, whether the match finds more or fewer.
+        refinement_rounds: By default 10 in the refine mode, and 3 in the exact and personal modes.
+        learning_steps: In the exact and personal modes, take this many gradient steps up the pooled
+            bound instead of refining. Each costs two rounds.
+        learning_rows: The most rows of one client that refinement or those steps read, in the exact
+            and personal modes. The last sums read all.
         points: Inducing points (L, D) to use, and keep fixed, instead of matching the clients'.
         like: A model of the clients' architecture. Only a custom mean or kernel needs it.
         family: For the matcher.
@@ -47,7 +57,9 @@ class GPAggregator(Aggregator):
         mode: str = "posterior",
         *,
         max_inducing: int = 1000,
-        learning_steps: int = 0,
+        num_inducing: int | None = None,
+        refinement_rounds: int | None = None,
+        learning_steps: int | None = None,
         learning_rows: int | None = None,
         points: Any = None,
         like: Any = None,
@@ -60,43 +72,77 @@ class GPAggregator(Aggregator):
         if mode not in MODES:
             raise InputError(f"mode: expected one of {', '.join(map(repr, MODES))}, got {mode!r}.")
         require_count(max_inducing, "max_inducing")
-        require_count(learning_steps, "learning_steps", least=0)
-        if learning_rows is not None:
-            require_count(learning_rows, "learning_rows")
-        self.learning_rows = learning_rows
-        self.mode, self.max_inducing, self.learning_steps = mode, max_inducing, learning_steps
-        if learning_steps and not self._reads_rows:
+        for name, count, least in (
+            ("num_inducing", num_inducing, 1),
+            ("refinement_rounds", refinement_rounds, 0),
+            ("learning_steps", learning_steps, 0),
+            ("learning_rows", learning_rows, 1),
+        ):
+            if count is not None:
+                require_count(count, name, least)
+        self.mode, self.max_inducing, self.num_inducing = mode, max_inducing, num_inducing
+        self.learning_steps, self.learning_rows = learning_steps, learning_rows
+        if learning_steps and not self._ends_with_sums:
             raise InputError(f"learning_steps needs mode='exact' or 'personal', got {mode!r}.")
-        if points is not None and mode == "paper":
-            raise InputError("mode='paper' finds its values by matching, so it takes no points.")
+        if refinement_rounds and (learning_steps or mode not in _REFINEMENT_ROUNDS):
+            raise InputError(
+                "refinement_rounds needs mode='refine', or 'exact' or 'personal' without "
+                f"learning_steps; got {mode!r}."
+            )
+        if refinement_rounds is None:
+            has_steps = learning_steps is not None and self._ends_with_sums
+            refinement_rounds = 0 if has_steps else _REFINEMENT_ROUNDS.get(mode, 0)
+        self.refinement_rounds = refinement_rounds
+        if mode == "paper" and not (points is None and num_inducing is None):
+            raise InputError(
+                "mode='paper' finds its values by matching, so it takes no points or num_inducing."
+            )
+        if points is not None and num_inducing is not None:
+            raise InputError("Expected points or num_inducing, got both.")
         self.points = None if points is None else as_inputs(points, "points").detach().clone()
-        self._like_prior = None if like is None else open_model(like).prior()
+        self._point_names = column_names(points)
+        self._like_prior = None if like is None else prior_of(like)
 
     @property
     def num_rounds(self) -> int:
         """How many rounds to run."""
-        return 2 + 2 * self.learning_steps if self._reads_rows else 1
+        return 1 + self.refinement_rounds + self._ends_with_sums * (1 + 2 * self._steps)
 
     @property
-    def _reads_rows(self) -> bool:
+    def _ends_with_sums(self) -> bool:
         return self.mode in ("exact", "personal")
 
+    @property
+    def _steps(self) -> int:
+        return self.learning_steps or 0
+
     def next_stage(self, state: Arrays) -> str | None:
-        if self._reads_rows and "_rounds" in state:
-            return _exact.next_stage(state, self.learning_steps)
+        if self._ends_with_sums and "_rounds" in state:
+            return _exact.next_stage(state, self._steps)
+        if "_refined" in state:
+            return REFINE if state["_refined"] < self.refinement_rounds else None
         return MATCH
 
     def may_sample(self, stage: str) -> bool:
-        return not self._reads_rows  # else the match is the only one, and places every point
+        # A match that is not repeated places every point, and so needs every client.
+        return self.mode in ("paper", "posterior") or self.revises_match(stage)
+
+    def revises_match(self, stage: str) -> bool:
+        return stage == REFINE and self.mode == "refine"
 
     def clients_changed(self, state: Arrays) -> Arrays:
         return {name: value for name, value in state.items() if name != "bound"}
 
     def request(self, stage: str, state: Arrays) -> Arrays:
+        latest = {**self.result(state), "mode": torch.tensor(MODES.index(self.mode))}
         if stage == MATCH:
-            return {"mode": torch.tensor(MODES.index(self.mode))}
-        request = _exact.request(stage, state)
-        if self.learning_rows is None or _exact.is_last(state, self.learning_steps):
+            return latest
+        if stage == REFINE:
+            request, is_last = latest | _refine.request(state), not self._ends_with_sums
+        else:
+            request, is_last = _exact.request(stage, state), _exact.is_last(state, self._steps)
+            request = {**{k: v for k, v in latest.items() if k in ("mode", *ABOUT)}, **request}
+        if self.learning_rows is None or is_last:
             return request
         return {**request, "max_rows": torch.tensor(self.learning_rows)}
 
@@ -107,14 +153,17 @@ class GPAggregator(Aggregator):
 
     def check(self, stage: str, state: Arrays, reply: Arrays) -> None:
         reply = on_device(reply, self.device)
-        if stage == MATCH:
+        if stage == MATCH or (self.revises_match(stage) and "atoms" in reply):
             self._check_upload(reply)
-        elif stage == SUMS:
+        elif stage == GRADIENT:
+            require_shapes(reply, {"gradient": tuple(state["_position"].shape)})
+        else:
             blueprint = decode(state["blueprint"])
             layout = Layout(blueprint["width"], tuple(blueprint["tasks"]))
-            _messages.check_sums(reply, layout, len(state["atoms"]))
-        else:
-            require_shapes(reply, {"gradient": tuple(state["_position"].shape)})
+            if stage == REFINE:
+                _refine.check(state, reply, layout)
+            else:
+                _messages.check_sums(reply, layout, len(state["atoms"]))
 
     def aggregate(self, stage: str, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
         device = self.device or next(iter(replies[0].values())).device
@@ -122,9 +171,11 @@ class GPAggregator(Aggregator):
         if stage == MATCH:
             return self._match(replies)
         state = {name: value.to(device) for name, value in state.items()}
+        if stage == REFINE:
+            return Aggregate(self._refine(state, replies))
         if stage == GRADIENT:
             return Aggregate(_exact.take_gradients(state, [reply["gradient"] for reply in replies]))
-        if self.learning_rows is not None and _exact.is_last(state, self.learning_steps):
+        if self.learning_rows is not None and _exact.is_last(state, self._steps):
             state.pop("bound", None)  # of a sample, so not to be compared with that of all the rows
         sums = total(map(_messages.read_sums, replies))
         return Aggregate(_exact.take_sums(state, self._prior_of(state), sums))
@@ -143,7 +194,9 @@ class GPAggregator(Aggregator):
             "atoms": (max(atoms.shape[0] if atoms.ndim else 0, 1), layout.atom_width),
             "hyperparameters": (reply["hyperparameters"].numel(),),
         }
-        has_noise = "noise" in reply or self._reads_rows
+        has_noise = "noise" in reply or (self._ends_with_sums and "known_noise" not in reply)
+        optional = {"limits": (2, *shapes["hyperparameters"]), "counts": shapes["atoms"][:1]}
+        shapes |= {name: shape for name, shape in optional.items() if name in reply}
         require_shapes(reply, {**shapes, **({"noise": layout.tasks} if has_noise else {})})
         if has_noise and not (reply["noise"] > 0).all():
             raise InputError(f"noise: expected a positive variance, got {reply['noise'].tolist()}")
@@ -151,6 +204,13 @@ class GPAggregator(Aggregator):
             raise InputError(
                 f"expected {self.points.shape[1]} features, as `points` has, got {layout.width}"
             )
+        if "likelihood" in reply and len(unpack_words(reply, "likelihood")) != 1:
+            raise InputError("likelihood: expected one name")
+        if "feature_names" in reply:
+            names = unpack_words(reply, "feature_names")
+            if len(names) != layout.width or self._point_names not in (None, names):
+                wanted = self._point_names or layout.width
+                raise InputError(f"feature_names: expected the columns {wanted}, got {names}")
         if self.mode != "paper":
             _messages.check_factor(reply, layout)
         prior, probe = self._prior_of(reply), layout.points(atoms[:8])
@@ -165,43 +225,69 @@ class GPAggregator(Aggregator):
         check_prior(prior, probe, reply)
 
     def _match(self, replies: Sequence[Arrays]) -> Aggregate:
-        hyperparameters = torch.stack([reply["hyperparameters"] for reply in replies])
-        prior = self._prior_of({**replies[0], "hyperparameters": median(hyperparameters)})
-        layout = Layout(prior.width, prior.tasks)
-        noises = [reply["noise"] for reply in replies if "noise" in reply]
-        noise = torch.stack(noises).mean(0) if noises else None
-        atoms, counts, assignments = self._fused_atoms([reply["atoms"] for reply in replies], prior)
-        state = {**self.request(MATCH, {}), "counts": counts}
-        points = layout.points(atoms)
-        if self.mode == "paper":
-            state |= write_prior(prior, points, noise) | {"atoms": atoms}
-            return Aggregate(state, assignments)
-
+        about = common_description(replies, self._ends_with_sums)
         # Ordered by content: the search would magnify rounding that depended on the clients' order.
         order = sorted(range(len(replies)), key=lambda j: replies[j]["atoms"].tolist())
-        factors = [_messages.read_factor(replies[j], layout) for j in order]
-        basis = Basis(choose_prior(prior, points, factors, hyperparameters[order]), points)
-        state |= write_fused(FusedGP(condition(basis, factors)[0], noise))
-        if self._reads_rows and noise is not None:
-            state |= _exact.begin(basis, hyperparameters, move_points=self.points is None)
-            agreed = all(torch.equal(own, noises[0]) for own in noises)
-            state["_fit_noise"] = torch.tensor(self.learning_steps > 0 or not agreed)
-        return Aggregate(state, assignments)
+        uploads = [replies[j] for j in order]
+        hyperparameters = torch.stack([upload["hyperparameters"] for upload in uploads])
+        prior = self._prior_of({**uploads[0], "hyperparameters": median(hyperparameters)})
+        noises = [upload["noise"] for upload in uploads if "noise" in upload]
+        noise = torch.stack(noises).mean(0) if noises else None
+        if self.mode == "paper":
+            matched = self._matched(uploads, prior, None)
+            points = matched.atoms[:, : prior.width]
+            state = write_prior(prior, points, noise) | {"atoms": matched.atoms}
+        else:
+            search = Search.of(uploads, prior)
+            matched, basis = self._place_points(uploads, search, prior)
+            fused = FusedGP(search.posterior(basis), noise)
+            state = write_fused(fused) | self._begin(fused, search, noises)
+        state |= {**self.request(MATCH, {}), **about, "counts": matched.counts}
+        return Aggregate(state, [matched.assignments[order.index(j)] for j in range(len(order))])
 
-    def _fused_atoms(
-        self, local_atoms: list[Tensor], prior: Prior
-    ) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
-        """Return the fused atoms, how many clients hold each, and the assignments."""
-        device = local_atoms[0].device
+    def _place_points(
+        self, uploads: Sequence[Arrays], search: Search, prior: Prior
+    ) -> tuple[Matched, Basis]:
+        own = search.points
         if self.points is not None:
-            unmatched = [torch.full((len(atoms),), -1, device=device) for atoms in local_atoms]
-            counts = torch.zeros(len(self.points), dtype=torch.int64, device=device)
-            return self.points.to(device), counts, unmatched
-        fusion = self._fuse_atoms(local_atoms)
-        atoms, counts = member_means(fusion, local_atoms), fusion.counts
-        if len(atoms) <= self.max_inducing:
-            return atoms, counts, fusion.assignments
-        kept = most_informative(prior, atoms[:, : prior.width], counts, self.max_inducing)
-        new_row = torch.full((len(atoms),), -1, device=device)
-        new_row[kept] = torch.arange(len(kept), device=device)
-        return atoms[kept], counts[kept], [new_row[rows] for rows in fusion.assignments]
+            points = self.points.to(own.device)
+            unmatched = [own.new_full((len(u["atoms"]),), -1).long() for u in uploads]
+            matched = Matched(points, points.new_zeros(len(points)).long(), unmatched)
+            return matched, Basis(search.prior(prior, points), points)
+        prior = search.prior(prior, own)
+        family = kernel_family(prior, torch.cat([upload["atoms"] for upload in uploads]))
+        matched = self._matched(uploads, prior, family)
+        points = enlarged(prior, matched.atoms[:, : prior.width], own, self.num_inducing or 0)
+        added = matched.counts.new_zeros(len(points) - len(matched.counts))
+        matched, basis = matched._replace(counts=torch.cat([matched.counts, added])), Basis(prior, points)
+        # Only a point that was dropped or averaged leaves anything to gain by moving the others.
+        return matched, search.basis(basis) if len(points) < len(own) else basis
+
+    def _matched(self, uploads: Sequence[Arrays], prior: Prior, family: Family | None) -> Matched:
+        atoms = [upload["atoms"] for upload in uploads]
+        holders = [u.get("counts", torch.ones_like(u["atoms"][:, 0])).double() for u in uploads]
+        matched = Matched.of(self._fuse_atoms(atoms, family), atoms, holders)
+        return matched.thinned(prior, self.num_inducing or self.max_inducing)
+
+    def _begin(self, fused: FusedGP, search: Search, noises: Sequence[Tensor]) -> Arrays:
+        """Return the state that the rounds after the match need."""
+        if self.mode == "posterior":
+            return {}
+        basis, move = fused._posterior.basis, self.points is None
+        scale = hyperparameter_scale(basis.prior, search.hyperparameters)
+        if self.refinement_rounds or self.mode == "refine":
+            return _refine.begin(fused, search.points, scale, search.limits, move)
+        agreed = all(torch.equal(own, noises[0]) for own in noises)
+        fit_noise = bool(noises) and (self._steps > 0 or not agreed)
+        return {**_exact.begin(basis, scale, move), "_fit_noise": torch.tensor(fit_noise)}
+
+    def _refine(self, state: Arrays, replies: Sequence[Arrays]) -> Arrays:
+        prior, is_last = self._prior_of(state), state["_refined"] + 1 == self.refinement_rounds
+        damped = not self._ends_with_sums and "noise" not in state
+        moves = self._ends_with_sums or not is_last
+        state = _refine.take_factors(state, prior, replies, moves, damped)
+        if not (is_last and self._ends_with_sums):
+            return state
+        basis = read_fused(_refine.request(state), prior)._posterior.basis
+        sums = _exact.begin(basis, state["_hyperparameter_scale"], move_points=False)
+        return {**self.result(state), **sums, "_fit_noise": torch.tensor("noise" in state)}

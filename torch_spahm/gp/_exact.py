@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from torch_spahm.aggregation import Arrays
-from torch_spahm.gp._factors import search_scale
 from torch_spahm.gp._fused import FusedGP, write_fused
 from torch_spahm.gp._messages import GRADIENT, SUMS
 from torch_spahm.gp._posterior import Basis
 from torch_spahm.gp._prior import Prior
+from torch_spahm.gp._search import position_of
 from torch_spahm.gp._sums import Sums
 
 _FIRST_STEP, _LONGEST_STEP = 0.1, 0.5
@@ -25,13 +25,13 @@ _GROW, _SHRINK = 1.2, 0.7  # the usual 0.5 slows the points down too soon
 _LATEST = "_latest/"
 
 
-def begin(basis: Basis, hyperparameters: Tensor, move_points: bool) -> Arrays:
-    """Return the state that asks for sums at `basis`. `hyperparameters` (J, P) are the clients'."""
+def begin(basis: Basis, scale: Tensor, move_points: bool) -> Arrays:
+    """Return the state that asks for sums at `basis`. `scale` (P,) is the hyperparameters' steps."""
     points = basis.points
     reach = (points.std(0, correction=0) * move_points).expand_as(points)
-    scale = torch.cat([search_scale(basis.prior, hyperparameters), reach.reshape(-1)])
+    scale = torch.cat([scale, reach.reshape(-1)])
     return {
-        "_position": torch.cat([basis.prior.hyperparameters, points.reshape(-1)]),
+        "_position": position_of(basis),
         "_scale": scale,
         "_step": torch.full_like(scale, _FIRST_STEP),
         "_direction": torch.zeros_like(scale),
@@ -60,10 +60,11 @@ def take_sums(state: Arrays, prior: Prior, sums: Sums) -> Arrays:
     """Solve for the posterior at this position, and publish it if its bound is the best yet."""
     hyperparameters, points = _position(state)
     basis = Basis(prior.at(hyperparameters), points)
-    noise = sums.best_noise(basis, state["noise"]) if state["_fit_noise"] else state["noise"]
+    noise = state.get("noise", torch.ones_like(sums.misfit))  # known noise is in the sums already
+    noise = sums.best_noise(basis, noise) if state["_fit_noise"] else noise
     posterior = sums.posterior(basis, noise)
     bound = sums.bound(posterior, noise) / sums.num_rows
-    fused = write_fused(FusedGP(posterior, noise))
+    fused = write_fused(FusedGP(posterior, noise if "noise" in state else None))
     updated = {**state, "_rounds": state["_rounds"] + 1}
     updated |= {_LATEST + name: value for name, value in fused.items()}
     if "bound" not in state or bound > state["bound"]:

@@ -3,26 +3,23 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torch_spahm._optimize import minimize
-from torch_spahm.gp._linalg import diagonal, eye_like, solve_lower, times
+from torch_spahm.gp._linalg import block_diagonal, diagonal, eye_like, solve_lower, times
 from torch_spahm.gp._posterior import Basis, Posterior
 from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._sums import Sums, total
 
-_SEARCH_CLIENTS = 64
-_SEARCH_STARTS = 4
-_SEARCH_EVALUATIONS = 25
+_STACK = 256
+_NEGLIGIBLE = 1e-14
 
 
 class Factor(NamedTuple):
     """A Gaussian likelihood on f(points): N(targets | rootᵀ·f(points), I).
 
-    `points` is (M, D) or (*tasks, M, D), `targets` (*tasks, M), and `root` (*tasks, M, M) is the
-    lower Cholesky factor of the likelihood's precision.
+    `points` is (M, D) or (*tasks, M, D), `targets` (*tasks, M), and `root` (*tasks, M, M) is a
+    square root of the likelihood's precision. On the wire it is the lower Cholesky factor.
     """
 
     points: Tensor
@@ -33,28 +30,50 @@ class Factor(NamedTuple):
     def of_posterior(cls, posterior: Posterior) -> "Factor":
         """Divide q by its prior."""
         basis = posterior.basis
-        directions, deviations, _ = torch.linalg.svd(posterior.root)
-        mean = times(directions.mT, posterior.mean)
+        centre = basis.prior.mean(basis.points)
+        return cls.of_whitened(basis.points, centre, basis.lower, posterior.mean, posterior.root)
+
+    @classmethod
+    def of_whitened(
+        cls, points: Tensor, centre: Tensor, lower: Tensor, mean: Tensor, root: Tensor
+    ) -> "Factor":
+        """Divide q(v) = N(mean, root·rootᵀ) by N(0, I), where f(points) = centre + lower·v."""
+        directions, deviations, _ = torch.linalg.svd(root)
+        mean = times(directions.mT, mean)
         # A q that is not fully trained can be as wide as the prior, or wider, along a direction in
         # which its mean has moved. No likelihood does that, so give it the least precision that
         # makes the move a five-sigma event. The mean is kept whatever the precision.
         least = (mean.square().clamp_max(1) / 25).clamp_min(1e-12)
         precision = (deviations.clamp_min(1e-8) ** -2 - 1).maximum(least)
         design = (directions * precision.sqrt()[..., None, :]).mT
-        design = design @ solve_lower(basis.lower, eye_like(design))
+        design = design @ solve_lower(lower, eye_like(design))
         targets = mean * (1 + precision) / precision.sqrt()
-        targets = targets + times(design, basis.prior.mean(basis.points))
+        targets = targets + times(design, centre)
         rotation, upper = torch.linalg.qr(design)
         signs = torch.ones_like(targets).copysign(diagonal(upper))
-        return cls(
-            basis.points, upper.mT * signs[..., None, :], times(rotation.mT, targets) * signs
-        )
+        return cls(points, upper.mT * signs[..., None, :], times(rotation.mT, targets) * signs)
+
+    @classmethod
+    def of_sums(cls, basis: Basis, sums: Sums) -> "Factor":
+        """Free sums from the prior under which they were taken."""
+        precision, directions = torch.linalg.eigh(sums.gram)
+        is_seen = precision > _NEGLIGIBLE * precision[..., -1:].clamp_min(0)
+        weight = torch.where(is_seen, precision, 1.0).sqrt()
+        root = directions * (weight * is_seen)[..., None, :]
+        root = torch.linalg.solve_triangular(basis.lower.mT, root, upper=True)
+        targets = times(directions.mT, sums.projection) * is_seen / weight
+        return cls(basis.points, root, targets + times(root.mT, basis.prior.mean(basis.points)))
 
     @classmethod
     def of_values(cls, points: Tensor, values: Tensor, variance: Tensor) -> "Factor":
         """Treat `values` (*tasks, M) as observations with independent noise of this variance."""
         weight = variance.rsqrt().expand_as(values)
         return cls(points, torch.diag_embed(weight), values * weight)
+
+    def weighted(self, weight: Tensor | float) -> "Factor":
+        """Raise the likelihood to a power, which may be one for each task."""
+        scale = torch.as_tensor(weight).to(self.root).sqrt()[..., None]
+        return Factor(self.points, self.root * scale[..., None], self.targets * scale)
 
     def sums(self, basis: Basis) -> Sums:
         prior, root = basis.prior, self.root
@@ -72,43 +91,33 @@ def condition(basis: Basis, factors: Sequence[Factor]) -> tuple[Posterior, Tenso
     return posterior, sums.bound(posterior, unit)
 
 
-def choose_prior(
-    prior: Prior, points: Tensor, factors: Sequence[Factor], hyperparameters: Tensor
-) -> Prior:
-    """Find the hyperparameters under which the factors are likeliest.
-
-    The search stays within the range of the clients' own `hyperparameters` (J, P). So it respects
-    the constraints that they have in common, and leaves alone whatever they agree on.
-    """
-    low, high = hyperparameters.aminmax(dim=0)
-    if torch.equal(low, high):
-        return prior.at(low)
-    factors = factors[:: -(-len(factors) // _SEARCH_CLIENTS)]
-    count = sum(factor.targets.numel() for factor in factors)
-    scale = search_scale(prior, hyperparameters)
-
-    def loss(vector: np.ndarray) -> tuple[float, np.ndarray] | None:
-        trial = prior.at(scale.new_tensor(vector) * scale).tracking_gradient()
-        try:
-            with torch.enable_grad():
-                value = -condition(Basis(trial, points), factors)[1] / count
-                value.backward()
-        except torch.linalg.LinAlgError:
-            return None
-        return value.item(), (trial.gradient * scale).cpu().numpy()
-
-    # A median of unaligned parameters, such as a network's weights, is poor: try clients' own too.
-    own = hyperparameters[:: -(-len(hyperparameters) // _SEARCH_STARTS)]
-    starts = (torch.cat([median(hyperparameters)[None], own]) / scale).cpu().numpy()
-    bounds = (torch.stack([low, high]) / scale).cpu().numpy()
-    best, _ = minimize(loss, list(starts), *bounds, maxfun=_SEARCH_EVALUATIONS, ftol=1e-5)
-    return prior.at(scale.new_tensor(best) * scale)
+def merged(basis: Basis, factors: Sequence[Factor]) -> Factor:
+    """Return one factor with all that these say about the function at the points of `basis`."""
+    return Factor.of_sums(basis, total(factor.sums(basis) for factor in factors))
 
 
-def search_scale(prior: Prior, hyperparameters: Tensor) -> Tensor:
-    """Give each hyperparameter a natural step: 1 for a logarithm, else the clients' spread."""
-    spread = median((hyperparameters - median(hyperparameters)).abs())
-    return torch.where(prior.is_logarithm | (spread == 0), 1.0, spread)
+def stacked(factors: Sequence[Factor]) -> list[Factor]:
+    """Join small factors, for which calling the kernel costs more than computing it."""
+    groups: list[list[Factor]] = []
+    size = _STACK
+    for factor in factors:
+        if (size := size + factor.targets.shape[-1]) > _STACK:
+            groups.append([])
+            size = factor.targets.shape[-1]
+        groups[-1].append(factor)
+
+    def join(group: list[Factor]) -> Factor:
+        points, roots, targets = zip(*group, strict=True)
+        batch = torch.broadcast_shapes(*(each.shape[:-2] for each in points))
+        listed = torch.cat([each.expand(*batch, -1, -1) for each in points], dim=-2)
+        return Factor(listed, block_diagonal(roots), torch.cat(targets, dim=-1))
+
+    return [*map(join, groups)]
+
+
+def value_noise(prior: Prior, points: Tensor, noise: Tensor | None) -> Tensor:
+    """Trust a bare function value as one observation, or else to a tenth of the prior sd."""
+    return 0.01 * prior.variance(points).mean(-1) if noise is None else noise
 
 
 def median(values: Tensor) -> Tensor:

@@ -6,33 +6,44 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
+from torch_spahm._arrays import unpack_words
 from torch_spahm._checks import require_shapes
 from torch_spahm._rounds.result import require_result
 from torch_spahm.aggregation import Arrays, Fused
 from torch_spahm.errors import InputError
+from torch_spahm.gp import _upload
+from torch_spahm.gp._factors import value_noise
 from torch_spahm.gp._linalg import pack_lower, packed_size, unpack_lower
-from torch_spahm.gp._messages import MODES, Layout, on_device
+from torch_spahm.gp._messages import MODES, Layout, on_device, write_prior
 from torch_spahm.gp._models import open_model
+from torch_spahm.gp._models.likelihoods import learned_mixing
 from torch_spahm.gp._posterior import Basis, LazyCovariance, Posterior, as_distribution
 from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._rows import as_inputs
 from torch_spahm.gp._sums import row_sums
 
 
+ABOUT = ("feature_names", "likelihood", "logits")
+"""What a fused GP keeps of its clients' models, where they sent it: the names of their columns and
+of their likelihood, and a mark if their softmax's mixing weights have been folded in."""
+
+
 class Predictor:
     """Turns a mean, a covariance and a noise level, all in float64, into GPyTorch's predictions."""
 
     _prior: Prior
+    feature_names: list[str] | None = None
 
     def predict(self, x: Any, *, observation_noise: bool = False) -> MultivariateNormal:
         """Return the posterior over the latent function at `x` (N, D), on x's device and dtype.
 
         Its mean is (N,), or (N, T) for T tasks. The mean and the variance take memory linear in N.
+        A data frame's columns are picked by name, if the models were trained on named columns.
 
         Args:
             observation_noise: Add the Gaussian likelihood's noise, to predict targets.
         """
-        inputs = as_inputs(x, "x", self._prior.width)
+        inputs = as_inputs(x, "x", self._prior.width, self.feature_names)
         like = x if isinstance(x, Tensor) and x.is_floating_point() else inputs
         device = self._prior.units.scale.device
         noise = self._noise_at(inputs.to(device)) if observation_noise else None
@@ -71,15 +82,23 @@ class FusedGP(Fused, Predictor):
     Attributes:
         noise: The noise variance, () or (T,), if the clients' likelihoods are Gaussian. Else None.
         counts: (L,) how many clients hold each inducing point: 0 where that is not known.
+        feature_names: The columns of the inputs, if any client named them. Else None.
     """
 
     _KIND = "fused-gp"
 
     def __init__(
-        self, posterior: Posterior, noise: Tensor | None, counts: Tensor | None = None
+        self,
+        posterior: Posterior,
+        noise: Tensor | None,
+        counts: Tensor | None = None,
+        about: Arrays | None = None,
     ) -> None:
         self._posterior, self._prior = posterior, posterior.basis.prior
         self.noise = noise
+        self._about = {name: value for name, value in (about or {}).items() if name in ABOUT}
+        if "feature_names" in self._about:
+            self.feature_names = unpack_words(self._about, "feature_names")
         unknown = posterior.mean.new_zeros(posterior.mean.shape[-1], dtype=torch.int64)
         self.counts = unknown if counts is None else counts
 
@@ -92,7 +111,8 @@ class FusedGP(Fused, Predictor):
         """Make `model` predict with the fused posterior, in place.
 
         It takes the fused points, mean and kernel hyperparameters, and noise. Its parameters are
-        new objects, so make a new optimiser to train it further.
+        new objects, so make a new optimiser to train it further. It keeps a record of what it
+        knew before, so that fusing it again does not count the other clients' rows twice.
 
         Args:
             model: A model with the same kind of mean and kernel as those that were fused.
@@ -103,13 +123,27 @@ class FusedGP(Fused, Predictor):
         """
         view = open_model(model, likelihood)
         view.require_fusable()
-        there = self.to(view.device)
+        there, mixing = self.to(view.device), learned_mixing(view.likelihood)
+        if "logits" in self._about and view.likelihood is None:
+            raise InputError(
+                "The fused latent functions are the logits, so the model's SoftmaxLikelihood must "
+                "stop mixing them. Pass it as `likelihood=`."
+            )
+        if self.feature_names and view.feature_names not in (None, self.feature_names):
+            raise InputError(
+                f"Expected a model of the columns {self.feature_names}, got {view.feature_names}."
+            )
         with view.changing():
+            _upload.keep_own(view)
             view.adopt(there._prior, there.noise)
             if "custom" in there._prior.blueprint:
                 points = there.inducing_points
                 view.prior().require_signature(points, there._prior.signature(points))
             view.hold(there._posterior, there.inducing_points)
+            if self.feature_names:
+                view.feature_names = self.feature_names
+            if "logits" in self._about and mixing is not None:
+                torch.nn.init.eye_(mixing)
 
     def to(self, device: torch.device | str) -> "FusedGP":
         """Return a copy that computes on `device`."""
@@ -119,12 +153,12 @@ class FusedGP(Fused, Predictor):
 
     @classmethod
     def _read(cls, arrays: Arrays, *, like: Any = None) -> Self:  # type: ignore[override]
-        found = read_fused(arrays, None if like is None else open_model(like).prior())
-        return cls(found._posterior, found.noise, found.counts)
+        found = read_fused(arrays, None if like is None else prior_of(like))
+        return cls(found._posterior, found.noise, found.counts, found._about)
 
     def _write(self) -> Arrays:
         mode = torch.tensor(MODES.index("posterior"))
-        return write_fused(self) | {"counts": self.counts, "mode": mode}
+        return write_fused(self) | self._about | {"counts": self.counts, "mode": mode}
 
     def __repr__(self) -> str:
         count, width = self._posterior.basis.points.shape
@@ -140,12 +174,23 @@ class FusedGP(Fused, Predictor):
         return self._posterior.covariance_at(x)
 
     def _noise_at(self, x: Tensor) -> Tensor:
+        if self.noise is None and "likelihood" in self._about:
+            (name,) = unpack_words(self._about, "likelihood")
+            raise InputError(
+                f"observation_noise needs one Gaussian noise level, and a {name} has none. "
+                "Apply your own likelihood to the latent prediction."
+            )
         if self.noise is None:
             raise InputError(
                 "observation_noise needs Gaussian likelihoods, and none were given when fusing. "
                 "Pass `likelihoods=`, or apply your own likelihood to the latent prediction."
             )
         return self.noise[..., None].expand(*self.noise.shape, len(x))
+
+
+def prior_of(model: Any) -> Prior:
+    """Read the prior of a user's model or of a fused GP."""
+    return model._prior if isinstance(model, FusedGP) else open_model(model).prior()
 
 
 def write_fused(fused: FusedGP) -> dict[str, Tensor]:
@@ -156,13 +201,6 @@ def write_fused(fused: FusedGP) -> dict[str, Tensor]:
         "mean": posterior.mean,
         "root": pack_lower(posterior.root),
     }
-
-
-def write_prior(prior: Prior, points: Tensor, noise: Tensor | None) -> dict[str, Tensor]:
-    arrays = {"blueprint": prior.encode(), "hyperparameters": prior.hyperparameters}
-    if "custom" in prior.blueprint:
-        arrays["signature"] = prior.signature(points)
-    return arrays if noise is None else arrays | {"noise": noise}
 
 
 def check_prior(prior: Prior, points: Tensor, arrays: Arrays) -> None:
@@ -187,14 +225,9 @@ def read_fused(arrays: Arrays, like: Prior | None) -> FusedGP:
         require_shapes(
             arrays, {"mean": (*prior.tasks, size), "root": (*prior.tasks, packed_size(size))}
         )
-        return FusedGP(
-            Posterior(basis, arrays["mean"], unpack_lower(arrays["root"])), noise, counts
-        )
+        posterior = Posterior(basis, arrays["mean"], unpack_lower(arrays["root"]))
+        return FusedGP(posterior, noise, counts, arrays)
     require_shapes(arrays, {"counts": (size,)})
     sums = row_sums(basis, basis.points, layout.values(arrays["atoms"]), arrays["counts"].double())
-    return FusedGP(sums.posterior(basis, value_noise(prior, basis.points, noise)), noise, counts)
-
-
-def value_noise(prior: Prior, points: Tensor, noise: Tensor | None) -> Tensor:
-    """Trust a bare function value as one observation, or else to a tenth of the prior sd."""
-    return 0.01 * prior.variance(points).mean(-1) if noise is None else noise
+    posterior = sums.posterior(basis, value_noise(prior, basis.points, noise))
+    return FusedGP(posterior, noise, counts, arrays)

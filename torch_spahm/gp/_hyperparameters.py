@@ -12,7 +12,11 @@ import torch
 from gpytorch.constraints import Interval, Positive
 from torch import Tensor
 
+from torch_spahm._checks import MAX_MAGNITUDE
 from torch_spahm.errors import InputError
+
+TRANSFORMS = ("input_transform", "outcome_transform")
+"""Where BoTorch keeps what a prior holds as its `Units`."""
 
 _NOT_OF_THE_PRIOR = (
     Interval,
@@ -45,6 +49,17 @@ class Slot(NamedTuple):
         if self.constraint is not None:
             value = self.constraint.transform(value)
         return value.log() if self.positive else value
+
+    def limits(self) -> Tensor:
+        """Return the least and the most that training could make of `read`, as (2, size)."""
+        value = self.read().reshape(-1)
+        if not self.tensor.requires_grad:
+            return value.expand(2, -1)
+        edges = [value.new_tensor(-torch.inf), value.new_tensor(torch.inf)]
+        if self.constraint is not None:
+            edges = [self.constraint.lower_bound.to(value), self.constraint.upper_bound.to(value)]
+        both = torch.stack([edge.expand(self.tensor.shape).reshape(-1) for edge in edges])
+        return (both.log() if self.positive else both).clamp(-MAX_MAGNITUDE, MAX_MAGNITUDE)
 
     def write(self, value: Tensor) -> None:
         value = value.to(self.tensor.device)
@@ -102,5 +117,6 @@ def _walk(module: Any) -> Iterator[torch.nn.Module]:
         yield from _walk(module.base_kernel)
     elif not isinstance(module, _NOT_OF_THE_PRIOR):
         yield module
-        for child in module.children():
-            yield from _walk(child)
+        for name, child in module.named_children():
+            if name not in TRANSFORMS:
+                yield from _walk(child)

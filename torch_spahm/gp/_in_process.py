@@ -8,7 +8,7 @@ import torch
 from torch_spahm._rounds.in_process import make_clients, run_rounds
 from torch_spahm.errors import InputError
 from torch_spahm.gp._aggregator import GPAggregator
-from torch_spahm.gp._client import GPClient
+from torch_spahm.gp._client import FusedClient, GPClient
 from torch_spahm.gp._fused import FusedGP
 
 
@@ -26,16 +26,17 @@ def fuse_models(
     have the same input space and the same kind of mean and kernel.
 
     Args:
-        models: One GPyTorch or BoTorch model a client.
-        mode: "posterior", "paper" or "exact"; see `GPAggregator`.
+        models: One GPyTorch or BoTorch model a client. A `FusedGP` stands for all the clients in
+            it, so a site can join after they have gone.
+        mode: "posterior", "paper", "exact" or "refine"; see `GPAggregator`.
         likelihoods: One a model, for models that do not hold their own.
-        data: One pair (x, y) a model, for the exact mode and models that do not hold their rows.
-        **options: For `GPAggregator`, such as `max_inducing`, `learning_steps` and `seed`.
+        data: One pair (x, y) a model, for the modes that read rows, unless the model holds them.
+        **options: For `GPAggregator`, such as `num_inducing`, `refinement_rounds` and `seed`.
 
     Raises:
         InputError: Naming the client and the cause.
     """
-    if isinstance(models, torch.nn.Module) and not isinstance(models, torch.nn.ModuleList):
+    if isinstance(models, FusedGP | torch.nn.Module) and not isinstance(models, Iterable):
         raise InputError(f"Expected a list of models, got one {type(models).__name__}.")
     if mode == "personal":
         raise InputError(
@@ -50,7 +51,11 @@ def fuse_models(
     return FusedGP.from_arrays(run_rounds(aggregator, clients), like=models[0])
 
 
-def _client(model: Any, likelihood: Any, rows: Any) -> GPClient:
+def _client(model: Any, likelihood: Any, rows: Any) -> GPClient | FusedClient:
+    if isinstance(model, FusedGP):
+        if rows is not None:
+            raise InputError("data: expected None for a FusedGP, which holds its evidence already.")
+        return FusedClient(model)
     if rows is not None and not (isinstance(rows, tuple | list) and len(rows) == 2):
         raise InputError(f"data: expected a pair (x, y), got {type(rows).__name__}.")
     return GPClient(model, *(rows or ()), likelihood=likelihood)

@@ -1,6 +1,7 @@
 """Small matrix helpers. All of them broadcast over leading dimensions."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +17,12 @@ def diagonal(matrix: Tensor) -> Tensor:
 
 def times(matrix: Tensor, vector: Tensor) -> Tensor:
     return (matrix @ vector[..., None])[..., 0]
+
+
+def block_diagonal(blocks: Sequence[Tensor]) -> Tensor:
+    by_batch = zip(*(block.reshape(-1, *block.shape[-2:]) for block in blocks), strict=True)
+    joined = torch.stack([torch.block_diag(*each) for each in by_batch])
+    return joined.reshape(*blocks[0].shape[:-2], *joined.shape[-2:])
 
 
 def solve_lower(lower: Tensor, right: Tensor) -> Tensor:

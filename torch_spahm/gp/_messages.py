@@ -10,13 +10,16 @@ from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.gp._factors import Factor
 from torch_spahm.gp._linalg import diagonal, pack_lower, packed_size, unpack_lower
+from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._sums import Sums
 
-MODES = ("paper", "posterior", "exact", "personal")
+MODES = ("paper", "posterior", "exact", "personal", "refine")
 
 SUMS = "sums"
 GRADIENT = "gradient"
+REFINE = "refine"
 
+_INTEGERS = ("blueprint", "counts", "feature_names", "likelihood")
 _ROUNDING = 1e-8
 
 
@@ -41,11 +44,18 @@ class Layout(NamedTuple):
 
 
 def on_device(arrays: Arrays, device: torch.device | str | None) -> dict[str, Tensor]:
-    """Move arrays, as float64. The blueprint and the counts stay integers."""
+    """Move arrays, as float64. Text and counts stay integers."""
     return {
-        name: value.to(device, None if name in ("blueprint", "counts") else torch.float64)
+        name: value.to(device, None if name in _INTEGERS else torch.float64)
         for name, value in arrays.items()
     }
+
+
+def write_prior(prior: Prior, points: Tensor, noise: Tensor | None) -> dict[str, Tensor]:
+    arrays = {"blueprint": prior.encode(), "hyperparameters": prior.hyperparameters}
+    if "custom" in prior.blueprint:
+        arrays["signature"] = prior.signature(points)
+    return arrays if noise is None else arrays | {"noise": noise}
 
 
 def write_factor(factor: Factor) -> dict[str, Tensor]:

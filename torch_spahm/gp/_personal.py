@@ -33,6 +33,7 @@ class PersonalGP(Predictor):
         self, shared: FusedGP, corrections: list[FusedGP], region: dict[str, Tensor]
     ) -> None:
         self.shared, self._prior = shared, shared._prior
+        self.feature_names = shared.feature_names
         self._corrections, self._region = corrections, region
 
     @classmethod
@@ -49,7 +50,7 @@ class PersonalGP(Predictor):
             )
         if shared.noise is None:
             raise InputError("A personal correction needs a fused GP with a Gaussian likelihood.")
-        x, y = as_rows(x, y, shared._prior.width, shared._prior.tasks)
+        x, y = as_rows(x, y, shared._prior.width, shared._prior.tasks, shared.feature_names)
         x, y = x.to(shared.noise.device), y.to(shared.noise.device)
         corrections = []
         for residual in (y - shared._mean_at(x)).reshape(-1, len(x)):

@@ -111,9 +111,13 @@ class Prior(torch.nn.Module):
                 f"got {tuple(hyperparameters.shape)}."
             )
         other = copy.deepcopy(self).to(hyperparameters.device)
-        for slot, value in split(hyperparameters.detach(), other.slots):
-            slot.tensor.data = value.double().clone()
+        other.assign(hyperparameters)
         return other
+
+    def assign(self, hyperparameters: Tensor) -> None:
+        """Take these hyperparameters in place, and forget any gradient."""
+        for slot, value in split(hyperparameters.detach(), self.slots):
+            slot.tensor.data, slot.tensor.grad = value.double().clone(), None
 
     def tracking_gradient(self) -> "Prior":
         """Return a copy in which `backward` accumulates into `gradient`."""

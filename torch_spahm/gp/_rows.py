@@ -1,5 +1,6 @@
 """Checking the inputs and targets that users pass in."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,35 @@ def as_numbers(values: Any, name: str) -> Tensor:
     """Return finite real numbers as a float64 tensor, on the device where they are."""
     tensor = convert_array(values, name, _as_tensor, "an array of numbers ({}).")
     require_real(tensor, name)
-    if not tensor.isfinite().all():
-        raise InputError(f"{name}: expected finite numbers, got NaN or infinity.")
+    if len(wrong := (~tensor.isfinite()).nonzero()):
+        at, columns = wrong[0].tolist(), column_names(values)
+        place = [f"row {row}" for row in at[-2:][:1]]
+        place += [f"column {repr(columns[c]) if columns else c}" for c in at[1:][-1:]]
+        raise InputError(
+            f"{name}: expected finite numbers, got {tensor[tuple(at)].item()} in "
+            f"{', '.join(place) or 'its one entry'}. Fill or drop what is missing."
+        )
     return tensor.double()
 
 
-def as_inputs(values: Any, name: str, width: int | None = None) -> Tensor:
-    """Return an (N, D) float64 matrix. As in GPyTorch, a vector is N inputs of one feature."""
+def column_names(values: Any) -> list[str] | None:
+    """Return a data frame's column names. As in scikit-learn, they count only if all are text."""
+    names = list(getattr(values, "columns", ()))
+    return names if names and all(isinstance(name, str) for name in names) else None
+
+
+def as_inputs(
+    values: Any, name: str, width: int | None = None, columns: Sequence[str] | None = None
+) -> Tensor:
+    """Return an (N, D) float64 matrix. As in GPyTorch, a vector is N inputs of one feature.
+
+    If `columns` are given, a data frame's are picked by name.
+    """
+    found = column_names(values)
+    if columns and found and found != list(columns):
+        if any(found.count(column) != 1 for column in columns):
+            raise InputError(f"{name}: expected the columns {list(columns)}, got {found}.")
+        values = values[list(columns)]
     x = as_numbers(values, name)
     given = tuple(x.shape)
     if x.ndim == 1:
@@ -31,10 +54,14 @@ def as_inputs(values: Any, name: str, width: int | None = None) -> Tensor:
 
 
 def as_rows(
-    x: Any, y: Any, width: int | None = None, tasks: tuple[int, ...] = ()
+    x: Any,
+    y: Any,
+    width: int | None = None,
+    tasks: tuple[int, ...] = (),
+    columns: Sequence[str] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return inputs (N, D) and targets (*tasks, N), given targets (N, *tasks)."""
-    x, y = as_inputs(x, "x", width).detach(), as_numbers(y, "y").detach()
+    x, y = as_inputs(x, "x", width, columns).detach(), as_numbers(y, "y").detach()
     if not tasks and y.shape == (len(x), 1):
         y = y[:, 0]
     if y.shape != (len(x), *tasks):
@@ -43,4 +70,4 @@ def as_rows(
 
 
 def _as_tensor(values: Any) -> Tensor:
-    return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))

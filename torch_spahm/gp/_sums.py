@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_spahm.gp._linalg import diagonal, eye_like, root_of_inverse, times
 from torch_spahm.gp._posterior import CHUNK, Basis, Posterior
+from torch_spahm.gp._prior import Prior
 
 _NOISE_STEPS = 5
 
@@ -73,34 +74,35 @@ def total(parts: Iterable[Sums]) -> Sums:
 
 
 def row_sums(basis: Basis, x: Tensor, y: Tensor, precision: Tensor | None = None) -> Sums:
-    """Stream over inputs (N, D) and targets (*tasks, N), weighting each by `precision` (N,)."""
+    """Stream over inputs (..., N, D) and targets (*tasks, N), each with a `precision` (..., N)."""
 
     def chunks() -> Iterator[Sums]:
-        for first in range(0, len(x), CHUNK):
+        for first in range(0, x.shape[-2], CHUNK):
             rows = slice(first, first + CHUNK)
-            features = basis.features(x[rows])
-            residual = y[..., rows] - basis.prior.mean(x[rows])
-            variance = basis.prior.variance(x[rows])
+            features = basis.features(x[..., rows, :])
+            residual = y[..., rows] - basis.prior.mean(x[..., rows, :])
+            variance = basis.prior.variance(x[..., rows, :])
             if precision is not None:
-                weight = precision[rows].sqrt()
-                features, residual = features * weight, residual * weight
+                weight = precision[..., rows].sqrt()
+                features, residual = features * weight[..., None, :], residual * weight
                 variance = variance * weight**2
             yield Sums.of(features, residual, variance.sum(-1))
 
     return total(chunks())
 
 
-def row_gradient(posterior: Posterior, noise: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """Return these rows' share of the bound's gradient, at the best q for all the rows.
+def row_gradient(posterior: Posterior, x: Tensor, y: Tensor, precision: Tensor) -> Tensor:
+    """Return these rows' share of the bound's gradient, which is exact at the best q for all rows.
 
-    The entries are for the hyperparameters, then the points.
+    The arguments are those of `row_sums`. The entries are for the hyperparameters, then the points.
     """
     prior = posterior.basis.prior.tracking_gradient()
     points = posterior.basis.points.clone().requires_grad_()
     mean, root = posterior.mean, posterior.root
     excess = root @ root.mT + mean[..., :, None] * mean[..., None, :] - eye_like(root)
     with torch.enable_grad():
-        for inputs, targets in zip(x.split(CHUNK), y.split(CHUNK, dim=-1), strict=True):
+        chunks = x.split(CHUNK), y.split(CHUNK, dim=-1), precision.split(CHUNK, dim=-1)
+        for inputs, targets, weights in zip(*chunks, strict=True):
             features, residual = Basis(prior, points).features(inputs), targets - prior.mean(inputs)
             # The squared error is quadratic in the features. Its slope, written out, spares
             # autograd the Gram matrix.
@@ -108,6 +110,11 @@ def row_gradient(posterior: Posterior, noise: Tensor, x: Tensor, y: Tensor) -> T
                 slope = (excess @ features).sub_(mean[..., :, None] * residual[..., None, :])
                 error = residual - times(features.mT, mean)
             half = (slope * features).sum(-2) + error * residual + prior.variance(inputs) / 2
-            (-half.sum(-1) / noise).sum().backward()
+            (-half * weights).sum().backward()
+    return gradient_of(prior, points)
+
+
+def gradient_of(prior: Prior, points: Tensor) -> Tensor:
+    """Collect what `backward` left in a tracking prior and in its points, as one vector."""
     moves = torch.zeros_like(points) if points.grad is None else points.grad
     return torch.cat([prior.gradient, moves.reshape(-1)])

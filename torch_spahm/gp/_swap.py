@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_spahm.errors import InputError
 from torch_spahm.gp._models import ModelView, open_model
 from torch_spahm.gp._models.transforms import changing_units
+from torch_spahm.gp._models.view import RECORDS
 from torch_spahm.gp._rows import as_inputs, as_numbers
 
 
@@ -59,6 +60,9 @@ def load_state_dict(model: Any, state: Mapping[str, Tensor]) -> None:
     _as_points(state[key], view)
     with view.changing(), changing_units(model, view.width, view.tasks):
         view.resize_for(state, f"{path}.")
+        for name in RECORDS:
+            stored = state.get(f"{path}.{name}")
+            view.set_record(name, None if stored is None else stored.numpy(force=True).tobytes())
         if missing := sorted(model.state_dict().keys() - state.keys()):
             raise InputError(
                 f"Expected a whole state dict, got one without {', '.join(missing)}. "
@@ -72,8 +76,10 @@ def load_state_dict(model: Any, state: Mapping[str, Tensor]) -> None:
 
 
 def _as_points(values: Any, view: ModelView) -> Tensor:
+    if getattr(values, "ndim", 2) != 3 and not isinstance(values, list):
+        return as_inputs(values, "points", view.width, view.feature_names).detach().to(view.device)
     points = as_numbers(values, "points").detach().to(view.device)
-    if points.ndim == 3 and points.shape[:1] == view.tasks:
+    if points.ndim == 3 and points.shape[:1] in (view.tasks, (1,)):
         as_inputs(points[0], "points", view.width)
         return points
     return as_inputs(points, "points", view.width)

@@ -36,7 +36,11 @@ def open_model(model: Any, likelihood: Any = None) -> ModelView:
                     "from its inducing points alone."
                 )
             return view(model, core, likelihood)
-    hint = " If it holds a GP layer, pass that layer." if isinstance(core, torch.nn.Module) else ""
+    hint = isinstance(core, torch.nn.Module) * (
+        " If it holds a GP layer, pass that layer only where every client feeds it the same "
+        "features, from one shared and frozen network. Else call the network in the GP's own "
+        "forward, with the inducing points among the raw inputs."
+    )
     raise UnsupportedModelError(
         f"Expected a GPyTorch ApproximateGP, an ExactGP with an InducingPointKernel or a BoTorch "
         f"SingleTaskVariationalGP, got {name}.{hint}"

@@ -46,6 +46,7 @@ class VariationalView(ModelView):
         super().__init__(model, core, likelihood, strategy, tuple(distribution.batch_shape))
 
     def require_fusable(self) -> None:
+        super().require_fusable()
         if isinstance(self.core.variational_strategy, variational.LMCVariationalStrategy):
             raise UnsupportedModelError(
                 "LMCVariationalStrategy cannot be fused: each client mixes its latent functions in "

@@ -1,6 +1,7 @@
 """What the two families of GPyTorch sparse GP have in common."""
 
 import copy
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,11 +13,16 @@ from torch import Tensor
 
 from torch_spahm.errors import InputError
 from torch_spahm.gp._blueprint import build, describe
-from torch_spahm.gp._hyperparameters import Slot, slots_of, split
+from torch_spahm.gp._hyperparameters import TRANSFORMS, Slot, slots_of, split
 from torch_spahm.gp._models import transforms
+from torch_spahm.gp._models.likelihoods import learned_mixing
 from torch_spahm.gp._models.noise import read_noise, write_noise
 from torch_spahm.gp._posterior import Posterior
 from torch_spahm.gp._prior import MeanAndKernel, Prior, Units, summarize
+
+OWN_UPLOAD, FEATURE_NAMES = "own_upload", "feature_names_json"
+RECORDS = (OWN_UPLOAD, FEATURE_NAMES)
+"""Buffers of bytes on a model's `holder`, so that they travel with its state dict."""
 
 
 class UnsupportedModelError(InputError, TypeError):
@@ -33,6 +39,9 @@ class ModelView(ABC):
         tasks: (T,) for a batch of T latent functions, else ().
     """
 
+    forgets_own = True
+    """Whether the model's own evidence is lost among the others' once it holds a fused GP."""
+
     def __init__(
         self, model: Any, core: Any, likelihood: Any, holder: Any, tasks: tuple[int, ...]
     ) -> None:
@@ -40,15 +49,15 @@ class ModelView(ABC):
         self.width: int = holder.inducing_points.shape[-1]
         own = [m for m in model.children() if isinstance(m, gpytorch.likelihoods.Likelihood)]
         self.likelihood = own[0] if likelihood is None and own else likelihood
-        if len(tasks) > 1 or tuple(holder.inducing_points.shape[:-2]) not in ((), tasks):
+        if len(tasks) > 1 or tuple(holder.inducing_points.shape[:-2]) not in ((), (1,), tasks):
             raise UnsupportedModelError(
-                f"{type(core).__name__}: expected at most one batch dimension, of tasks; got "
-                f"{tasks}, with inducing points of shape {tuple(holder.inducing_points.shape)}."
+                f"{type(core).__name__}: expected at most one batch dimension, which the points "
+                f"share or lack; got {tasks}, with inducing points of shape {tuple(holder.inducing_points.shape)}."
             )
         if name := transforms.unsupported_transform(model):
             raise UnsupportedModelError(
                 f"The transform {name} is not supported: expected Normalize, InputStandardize or "
-                "Standardize, over every column of a variational model. Transform the data instead."
+                "Standardize, over every column. Transform the data instead."
             )
 
     @abstractmethod
@@ -66,8 +75,41 @@ class ModelView(ABC):
     def move_points(self, points: Tensor) -> None:
         self.hold(self.posterior(), points)
 
-    def require_fusable(self) -> None:  # noqa: B027
-        """Raise unless the model's latent functions mean the same as another client's."""
+    def own_posterior(self) -> Posterior:
+        """Read what the model knows from its own rows, unless it `forgets_own`."""
+        return self.posterior()
+
+    def require_fusable(self) -> None:
+        """Raise unless the model's latent functions can mean the same as another client's."""
+        mixing = learned_mixing(self.likelihood)
+        if mixing is not None and mixing.shape != 2 * self.tasks:
+            raise UnsupportedModelError(
+                f"SoftmaxLikelihood mixes {mixing.shape[1]} latent functions into {len(mixing)} "
+                "classes by weights that each client learns in its own way. Give the model one "
+                "latent function a class."
+            )
+
+    def record(self, name: str) -> bytes | None:
+        stored = getattr(self.holder, name, None)
+        return None if stored is None else stored.numpy(force=True).tobytes()
+
+    def set_record(self, name: str, value: bytes | None) -> None:
+        self.holder._buffers.pop(name, None)
+        if value is not None:
+            stored = torch.frombuffer(bytearray(value), dtype=torch.uint8)
+            self.holder.register_buffer(name, stored.to(self.device))
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        return json.loads(self.record(FEATURE_NAMES) or "null")
+
+    @feature_names.setter
+    def feature_names(self, names: list[str] | None) -> None:
+        self.set_record(FEATURE_NAMES, json.dumps(names).encode() if names else None)
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(getattr(self.holder, "variational_params_initialized", True))
 
     @property
     def device(self) -> torch.device:
@@ -79,7 +121,8 @@ class ModelView(ABC):
 
     @property
     def points(self) -> Tensor:
-        return self.units.outward(self.holder.inducing_points.detach().double())
+        points = self.units.outward(self.holder.inducing_points.detach().double())
+        return points[0] if points.ndim == 3 and len(points) == 1 else points
 
     @property
     def noise(self) -> Tensor | None:
@@ -100,6 +143,14 @@ class ModelView(ABC):
         if not all(parameter.isfinite().all() for parameter in self.core.parameters()):
             raise InputError("Expected a model with finite parameters, got NaN or infinity.")
         return self._prior_and_slots()[0]
+
+    def limits(self) -> Tensor:
+        """Return the least and the most that each of the prior's hyperparameters may be, (2, P)."""
+        prior, slots = self._prior_and_slots()
+        limits = prior.hyperparameters.repeat(2, 1)
+        if own := [slot.limits() for slot in slots]:
+            limits[:, : sum(each.shape[1] for each in own)] = torch.cat(own, dim=1)
+        return limits
 
     def adopt(self, prior: Prior, noise: Tensor | None) -> None:
         """Take on the hyperparameters of a prior of the same structure, and a noise variance."""
@@ -151,7 +202,8 @@ class ModelView(ABC):
     def place(self, points: Tensor) -> None:
         """Install a copy of `points`, in the core's units, as the kind of tensor that was there."""
         old = self.holder.inducing_points
-        new = points.detach().expand(*(old.shape[:-2] or points.shape[:-2]), -1, -1)
+        batch = torch.broadcast_shapes(old.shape[:-2], points.shape[:-2])
+        new = points.detach().expand(*batch, -1, -1)
         new = new.to(old).clone(memory_format=torch.contiguous_format)
         is_parameter = isinstance(old, torch.nn.Parameter)
         self.holder.inducing_points = (
@@ -204,6 +256,7 @@ class ModelView(ABC):
         """Copy the core without its rows, caches, likelihood or inducing points."""
         dropped = ("train_inputs", "train_targets", "prediction_strategy", "variational_strategy")
         values = [getattr(self.core, name, None) for name in (*dropped, "likelihood")]
+        values += [getattr(self.core, name, None) for name in TRANSFORMS]
         values.append(getattr(self.core, "_train_targets", None))
         # Tensors kept as plain attributes escape `double()`, and may be part of a graph.
         memo: dict[int, Any] = {

@@ -1,0 +1,145 @@
+"""The first round on the server: from the clients' points and factors to one sparse GP."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_spahm._checks import MAX_MAGNITUDE
+from torch_spahm._moments import sum_by_label
+from torch_spahm.aggregation import Arrays
+from torch_spahm.families import Family, Gaussian
+from torch_spahm.fusion import Fusion
+from torch_spahm.gp._factors import Factor, condition, median, merged, stacked
+from torch_spahm.gp._messages import Layout, read_factor
+from torch_spahm.gp._metric import lengthscales
+from torch_spahm.gp._points import enlarged, member_means, most_informative
+from torch_spahm.gp._posterior import Basis, Posterior
+from torch_spahm.gp._prior import Prior
+from torch_spahm.gp._search import (
+    ascend,
+    hyperparameter_scale,
+    likely_starts,
+    point_scale,
+    position_of,
+)
+
+_SEARCH_CLIENTS = 64
+_SEARCH_POINTS = 200
+_MOST_PSEUDO_ROWS = 4000
+_USUAL_RATIO = 10  # by which prior variances may differ among clients of one scale
+_COPY_NOISE = 0.1  # of a lengthscale
+
+
+class Matched(NamedTuple):
+    """Fused atoms (L, D + T), how many clients hold each (L,), and each client's rows in them."""
+
+    atoms: Tensor
+    counts: Tensor
+    assignments: Sequence[Tensor]
+
+    @classmethod
+    def of(cls, fusion: Fusion, atoms: Sequence[Tensor], holders: Sequence[Tensor]) -> "Matched":
+        """`holders` says how many clients each local atom stands for."""
+        labels = torch.cat(fusion.assignments)
+        counts = sum_by_label(torch.cat(list(holders))[:, None], labels, len(fusion.counts))
+        return cls(member_means(fusion, atoms), counts[:, 0].long(), fusion.assignments)
+
+    def thinned(self, prior: Prior, limit: int) -> "Matched":
+        if len(self.atoms) <= limit:
+            return self
+        kept = most_informative(prior, self.atoms[:, : prior.width], self.counts, limit)
+        new_row = torch.full_like(self.counts, -1)
+        new_row[kept] = torch.arange(limit, device=kept.device)
+        return Matched(self.atoms[kept], self.counts[kept], [new_row[a] for a in self.assignments])
+
+
+def kernel_family(prior: Prior, atoms: Tensor) -> Family:
+    """Return a family under which only points that the kernel can hardly tell apart are copies.
+
+    A learned noise would take in whatever lies nearest, even a point a continent away.
+    """
+    points = atoms[:, : prior.width]
+    deviation = prior.variance(points).mean(-1).sqrt().reshape(-1)
+    spread = atoms.std(0, correction=0)
+    scale = torch.cat([lengthscales(prior, points), deviation.maximum(spread[prior.width :])])
+    return Gaussian(noise_variance=torch.where(scale > 0, _COPY_NOISE * scale, 1.0) ** 2)
+
+
+class Search(NamedTuple):
+    """The search for the hyperparameters and points under which the factors are likeliest.
+
+    Attributes:
+        hyperparameters: The clients' own, (J, P). Whatever they all agree on is left alone.
+        limits: The least and the most that the clients' constraints allow, (2, P).
+        points: All the clients' points, (C, D).
+    """
+
+    factors: Sequence[Factor]
+    hyperparameters: Tensor
+    limits: Tensor
+    points: Tensor
+
+    @classmethod
+    def of(cls, uploads: Sequence[Arrays], prior: Prior) -> "Search":
+        layout = Layout(prior.width, prior.tasks)
+        own = torch.stack([upload["hyperparameters"] for upload in uploads])
+        limits = MAX_MAGNITUDE * own.new_tensor([[-1], [1]]).expand(-1, own.shape[1])
+        if given := [upload["limits"] for upload in uploads if "limits" in upload]:
+            limits = torch.stack(torch.cat([own, *given]).aminmax(dim=0))
+        weighted = zip(uploads, _weights(uploads, prior), strict=True)
+        factors = [read_factor(upload, layout).weighted(weight) for upload, weight in weighted]
+        return cls(factors, own, limits, layout.points(torch.cat([u["atoms"] for u in uploads])))
+
+    def posterior(self, basis: Basis) -> Posterior:
+        return condition(basis, stacked(self.factors))[0]
+
+    def prior(self, like: Prior, points: Tensor) -> Prior:
+        """Learn the hyperparameters alone, from a sample of the clients and of `points`."""
+        starts = likely_starts(like, points, self.hyperparameters)
+        if len(points) > _SEARCH_POINTS:
+            each = torch.ones(len(points), device=points.device)
+            points = points[most_informative(like.at(starts[1]), points, each, _SEARCH_POINTS)]
+        flat = points.reshape(-1)
+        scale = torch.cat([hyperparameter_scale(like, self.hyperparameters), torch.ones_like(flat)])
+        box = torch.cat([self._box(like, starts), flat.expand(2, -1)], dim=1)
+        factors = self.factors[:: -(-len(self.factors) // _SEARCH_CLIENTS)]
+        return ascend(like, [torch.cat([s, flat]) for s in starts], factors, scale, box).prior
+
+    def basis(self, start: Basis) -> Basis:
+        """Learn the hyperparameters and move the points, within the span of the clients'."""
+        prior, factors, candidates = start.prior, self.factors, self.points
+        if sum(factor.points.shape[-2] for factor in factors) > _MOST_PSEUDO_ROWS:
+            rich = enlarged(prior, start.points, candidates, 2 * len(start.points))
+            factors = [merged(Basis(prior, rich), factors)]
+        span = torch.stack(torch.cat([candidates, start.points]).aminmax(dim=0))
+        box = [self._box(prior, prior.hyperparameters[None]), span.repeat(1, len(start.points))]
+        scale = torch.cat([hyperparameter_scale(prior, self.hyperparameters), point_scale(start)])
+        return ascend(prior, [position_of(start)], factors, scale, torch.cat(box, dim=1))
+
+    def _box(self, prior: Prior, starts: Tensor) -> Tensor:
+        """Allow one natural step beyond the clients' own values and the `starts`."""
+        own = self.hyperparameters
+        low, high = torch.cat([own, starts]).aminmax(dim=0)
+        step = hyperparameter_scale(prior, own)
+        box = torch.stack([low - step, high + step]).clamp(*self.limits)
+        return torch.where((own == own[0]).all(0), own[0], box)
+
+
+def _weights(uploads: Sequence[Arrays], prior: Prior) -> Tensor:
+    """Weigh each client, (J, *tasks), so that none counts for more by having small targets.
+
+    The fused GP has one noise, so no row is taken to be more precise than a typical client's.
+    Where the noise is not known, the clients' prior variances show the scale of their targets.
+    """
+    if all("noise" in upload for upload in uploads):
+        noises = torch.stack([upload["noise"] for upload in uploads])
+        return (noises / median(noises)).clamp_max(1)
+    variances = torch.stack(
+        [
+            prior.at(upload["hyperparameters"]).variance(upload["atoms"][:, : prior.width]).mean(-1)
+            for upload in uploads
+        ]
+    )
+    return (_USUAL_RATIO * variances / median(variances)).clamp_max(1)
