@@ -18,7 +18,8 @@ def serving(*answers):
             asked.append(self.path)
             self.send_response(status)
             for name, value in {"Content-Length": len(body), **headers}.items():
-                self.send_header(name, value)
+                if value is not None:
+                    self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body)
 

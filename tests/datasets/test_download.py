@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from pandas.testing import assert_frame_equal
 
@@ -32,6 +33,16 @@ def test_follows_redirects_reports_progress_and_caches(tmp_path):
     assert asked == ["/2021.tar.gz", "/moved"]
     assert seen == [("2021.tar.gz", len(YEAR), len(YEAR))]
     assert_frame_equal(read_gsod(paths), weather())
+
+
+@pytest.mark.parametrize("is_sized", [True, False])
+def test_progress_counts_the_bytes_that_arrived(tmp_path, is_sized):
+    padding = np.random.default_rng(0).bytes(100_000).hex()
+    year, seen = archive({**access_files(weather()), "padding.txt": padding}), []
+    with serving((200, year, {} if is_sized else {"Content-Length": None})) as (url, _):
+        download_gsod(2021, cache=tmp_path, base_url=url, progress=lambda *step: seen.append(step))
+    total = len(year) if is_sized else None
+    assert seen == [("2021.tar.gz", size, total) for size in (1 << 16, len(year))]
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
+import pooch
 import requests
-from platformdirs import user_cache_path
 
 from torch_spahm._storage import PathLike, atomic_path
 from torch_spahm.datasets import _files
@@ -51,7 +52,7 @@ def download_gsod(
         raise InputError(f"Expected an address that starts with http(s)://, got {base_url!r}.")
     if retries < 0:
         raise InputError(f"Expected 0 or more retries, got {retries}.")
-    folder = user_cache_path("torch-spahm") / "gsod" if cache is None else Path(cache).expanduser()
+    folder = pooch.os_cache("torch-spahm") / "gsod" if cache is None else Path(cache).expanduser()
     if folder.is_file():
         raise InputError(f"Expected a folder as the cache, got the file {folder}.")
     targets = [folder / f"{year}.tar.gz" for year in _YEARS if year in wanted]
@@ -78,18 +79,29 @@ def _fetch_with_retries(url: str, target: Path, retries: int, progress: Progress
 
 
 def _fetch(url: str, target: Path, progress: Progress | None) -> None:
-    with requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as response:
-        response.raise_for_status()
-        length = response.headers.get("Content-Length", "")
-        with atomic_path(target) as scratch:
-            with scratch.open("wb") as file:
-                for chunk in response.iter_content(1 << 16):
-                    file.write(chunk)
-                    if progress:
-                        progress(
-                            target.name, file.tell(), int(length) if length.isdecimal() else None
-                        )
-            _check_archive(scratch)
+    # Not `pooch.retrieve`: NOAA publishes no hashes, and that would cache a file before its check.
+    with atomic_path(target) as scratch:
+        bar = _ProgressBar(scratch, target.name, progress) if progress else False
+        pooch.HTTPDownloader(bar, 1 << 16, timeout=_TIMEOUT_SECONDS)(url, scratch, None)
+        _check_archive(scratch)
+
+
+@dataclass
+class _ProgressBar:
+    """What pooch expects of one. It counts whole chunks, so the bytes are read off the file."""
+
+    file: Path
+    name: str
+    progress: Progress
+    total: int = 0
+    received: int = 0
+
+    def update(self, _: int = 0) -> None:
+        if (size := self.file.stat().st_size) > self.received:
+            self.received = size
+            self.progress(self.name, size, self.total or None)
+
+    reset = close = update
 
 
 def _check_archive(path: Path) -> None:
