@@ -1,12 +1,15 @@
+import csv
 import gzip
 import zipfile
 
 import pytest
 
-from torch_spahm.datasets import Book, read_books, read_word_vectors
+from torch_spahm.datasets import Book, _files, read_books, read_word_vectors
 from torch_spahm.errors import FormatError, InputError
 
 BODY = "A café by the sea.\nThe end of it."
+RUSSIAN = "Утром мы вышли к морю, и ветер гнал по воде длинные серые волны до самого берега."
+LICENCE = "Anyone may copy this book,\nand give it away." * 200
 GLOVE = "the 0.5 -1 2e-1\ncafé 1 2 3\n. . . 7 8 9\n. 4 5 6\nthe 9 9 9\n"
 VECTORS = {"the": [0.5, -1, 0.2], "café": [1, 2, 3], ".": [4, 5, 6]}
 
@@ -84,9 +87,60 @@ def test_letters_beyond_latin_1(tmp_path, encoding):
     assert read_books(tmp_path)[0].text == "The œuvre of Šimon"
 
 
-def test_a_stray_byte_spoils_no_other_line(tmp_path):
-    (tmp_path / "a.txt").write_bytes(BODY.encode() + b"\n\xa9 1900")
-    assert read_books(tmp_path)[0].text == BODY + "\n© 1900"
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((RUSSIAN, encoding) for encoding in ("cp1251", "utf-8", "utf-16")),
+        (f"{LICENCE}{RUSSIAN * 20}{LICENCE}", "cp1251"),
+        (f"{LICENCE}It cost £5 à la carte.{LICENCE}", "latin-1"),
+        *((text, "cp1252") for text in ("é", "à Paris", "Boötes, 422", "£ 5", "2°.", "Wait … “x”")),
+        *((text, "utf-8") for text in ("é", "§ 8", "copies of Project Gutenberg™ works")),
+        *(("about 2°.", encoding) for encoding in ("utf-8-sig", "utf-16", "utf-32", "utf-16-be")),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_an_encoding_is_found_from_little_evidence(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert read_books(tmp_path)[0].text == text
+
+
+def test_a_control_code_of_latin_1_spoils_no_letter(tmp_path):
+    (tmp_path / "a.txt").write_bytes(f"{LICENCE} Café \x9d{LICENCE}".encode("latin-1"))
+    assert read_books(tmp_path)[0].text == f"{LICENCE} Café \ufffd{LICENCE}"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [RUSSIAN.encode() * 9 + b"\xa9", ("海のそばの小さな店。\n" * 30).encode("shift_jis")],
+    ids=["mixed", "unknown"],
+)
+def test_text_that_fits_no_encoding_draws_a_warning(tmp_path, content):
+    (tmp_path / "a.txt").write_bytes(content)
+    with pytest.warns(UserWarning, match=r"a\.txt looks garbled.*Save it as UTF-8"):
+        read_books(tmp_path)
+
+
+@pytest.mark.parametrize("size", range(40, 44))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_sample_of_a_long_file_may_end_within_a_letter(tmp_path, monkeypatch, size, encoding):
+    monkeypatch.setattr(_files, "_SAMPLE_BYTES", size if encoding == "utf-8" else 4 * size)
+    (tmp_path / "a.txt").write_bytes((text := "Mer 🌊🌊🌊🌊 " * 50 + "Fin").encode(encoding))
+    assert read_books(tmp_path)[0].text == text
+
+
+def test_gutenbergs_books_are_read_in_their_recorded_encodings(real_data):
+    with (real_data / "gutenberg/books.csv").open(encoding="utf-8") as file:
+        encodings = {row["id"]: row["encoding"] for row in csv.DictReader(file)}
+    books = read_books(real_data / "gutenberg")
+    assert {book.name for book in books} == set(encodings)
+    for book in books:
+        encoding = encodings[book.name].replace("latin-1", "cp1252")
+        with gzip.open(
+            real_data / f"gutenberg/{book.name}.txt.gz", "rt", encoding=encoding
+        ) as file:
+            assert len(book.text) > 10_000
+            assert book.text in file.read(), book.name
 
 
 def test_every_book_in_a_zip_is_read(tmp_path):
@@ -127,6 +181,11 @@ def test_vectors(tmp_path, content):
     (path := tmp_path / "vectors").write_bytes(content)
     assert_vectors(read_word_vectors(path), VECTORS)
     assert_vectors(read_word_vectors(path, {"café", "absent"}), {"café": [1, 2, 3]})
+
+
+def test_a_word_may_hold_a_space_that_is_not_ascii(tmp_path):
+    (path := tmp_path / "vectors").write_bytes("a\u00a0b 1 2\n\u0085 3 4\n".encode())
+    assert_vectors(read_word_vectors(path), {"a\u00a0b": [1, 2], "\u0085": [3, 4]})
 
 
 def test_an_archive_of_several_widths(tmp_path):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch_spahm._storage import PathLike
 from torch_spahm.datasets._files import is_hidden
-from torch_spahm.datasets._texts import decode, open_lines, texts_in
+from torch_spahm.datasets._texts import open_lines, texts_in
 from torch_spahm.datasets._word_vectors import looks_like_vectors
 from torch_spahm.errors import FormatError, InputError
 
@@ -32,8 +32,9 @@ class Book(NamedTuple):
 def read_books(folder: PathLike) -> list[Book]:
     """Read every ``.txt`` file under a folder, in the order of their names.
 
-    Each may be compressed or in a zip, and in UTF-8, UTF-16 or Latin-1. Project Gutenberg's header
-    and footer are removed. Hidden files and files of word vectors are passed over.
+    Each may be compressed or in a zip, and in UTF-8, UTF-16, UTF-32, Latin-1, Windows-1252 or
+    Windows-1251. Project Gutenberg's header and footer are removed. Hidden files and files of word
+    vectors are passed over.
 
     Raises:
         InputError: If there is no such folder, no book in it, or two books of one name.
@@ -68,7 +69,7 @@ def _books_in(path: Path, name: str) -> Iterator[Book]:
             head = list(islice(lines, 3))
             if looks_like_vectors(head):
                 continue
-            text = "".join(map(decode, chain(head, lines)))
+            text = "".join(chain(head, lines))
         if text.count("\0") > len(text) / 1000:
             raise FormatError(f"{path}: expected text in UTF-8 or Latin-1, got binary data.")
         yield _book(name if len(members) == 1 else _SUFFIX.sub("", f"{name}/{member}"), text)

@@ -1,16 +1,19 @@
 """From a path to text: folders, archives, compression and encodings, each known by its content."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
+import math
 import tarfile
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
+
+import charset_normalizer
 
 from torch_spahm.errors import FormatError
 
@@ -19,12 +22,8 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_SUPERSETS = {"utf_8": "utf_8_sig", "latin_1": "cp1252"}
+_SAMPLE_BYTES = 1 << 23  # word vectors run to gigabytes
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _DAMAGE = (EOFError, gzip.BadGzipFile, lzma.LZMAError, tarfile.TarError, zlib.error)
 
@@ -79,20 +78,29 @@ def is_hidden(relative: Path | PurePosixPath) -> bool:
 
 def as_text(file: IO[bytes], name: str) -> io.TextIOWrapper:
     """Decode a seekable file, with every kind of line end read as a newline."""
-    head = peek(file, 1 << 16)
-    if head.startswith(_WORKBOOKS):
+    sample = bytearray(file.read(_SAMPLE_BYTES))
+    while not sample[-1:].isascii() and (more := file.read(4)):  # so as not to cut a character
+        sample += more
+    file.seek(0)
+    if sample.startswith(_WORKBOOKS):
         raise FormatError(f"{name} is a workbook or a zip file. Unpack it, or save it as CSV.")
-    return io.TextIOWrapper(file, encoding=_encoding(head), errors="replace")
+    encoding = _likeliest_encoding(bytes(sample), name)
+    return io.TextIOWrapper(file, _SUPERSETS.get(encoding, encoding), errors="replace")
 
 
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if head.count(0) > len(head) / 4:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
+def _likeliest_encoding(sample: bytes, name: str) -> str:
+    """Add to charset-normalizer's measure of disorder a price for each less usual encoding.
+
+    Its own best match takes a lone é for Cyrillic, and a ™ in UTF-8 for three letters.
+    """
+    chance = 20 / (len(sample) + 1)  # the disorder that one odd word can bring to a short file
+    prices = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1.5, "latin_1": 1.5}
+    prices |= {"cp1251": 1.65 + chance, "utf_16_le": 2.6, "utf_16_be": 2.6}
+    matches = charset_normalizer.from_bytes(
+        sample, steps=16, threshold=math.inf, cp_isolation=list(prices), preemptive_behaviour=False
+    )
+    disorder = {each: match.chaos for match in matches for each in match.could_be_from_charset}
+    best = min(disorder, key=lambda each: disorder[each] + prices[each])
+    if prices[best] and disorder[best] > 0.2 + chance:
+        warnings.warn(f"{name} looks garbled when read as {best}. Save it as UTF-8.", stacklevel=2)
+    return best

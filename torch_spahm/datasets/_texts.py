@@ -1,6 +1,5 @@
 """The lines of a text file, which may be compressed or lie in a zip archive."""
 
-import codecs
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -28,27 +27,14 @@ def texts_in(path: Path, name: str | None = None) -> Sequence[str | None]:
 
 
 @contextmanager
-def open_lines(path: Path, member: str | None) -> Iterator[Iterator[bytes]]:
-    """Open one of `texts_in`. Each line is UTF-8 or a one-byte encoding, for `decode`."""
+def open_lines(path: Path, member: str | None) -> Iterator[Iterator[str]]:
+    """Open one of `texts_in`."""
     with _reporting_damage(path), ExitStack() as stack:
         file = stack.enter_context(path.open("rb"))
         if member is not None:
             archive = stack.enter_context(zipfile.ZipFile(file))
         content = file if member is None else stack.enter_context(archive.open(member))
-        text = stack.enter_context(as_text(decompressed(content), str(path)))
-        if text.encoding.startswith(("utf-16", "utf-32")):
-            yield (line.encode() for line in text)
-        else:
-            text.reconfigure(encoding="latin-1")  # which leaves each byte as it is
-            yield (line.encode("latin-1").removeprefix(codecs.BOM_UTF8) for line in text)
-
-
-def decode(line: bytes) -> str:
-    """Decode one line or word, so that a stray byte elsewhere in the file does it no harm."""
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.decode("cp1252", errors="replace")  # Latin-1, and Windows' additions
+        yield stack.enter_context(as_text(decompressed(content), str(path)))
 
 
 def _is_text(member: PurePosixPath, name: str | None) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from torch_spahm._storage import PathLike
-from torch_spahm.datasets._texts import decode, open_lines, texts_in
+from torch_spahm.datasets._texts import open_lines, texts_in
 from torch_spahm.errors import FormatError
 
 _HINT = "Each line is a word and its numbers, between spaces. Convert binary word2vec to text."
@@ -31,7 +31,8 @@ def read_word_vectors(path: PathLike, words: Container[str] | None = None) -> di
     vectors: dict[str, np.ndarray] = {}
     promised, width, seen = None, None, 0
     with open_lines(*_choose_text(Path(path))) as lines:
-        for number, line in enumerate(lines, 1):
+        # Split as bytes, since a word may hold what Unicode counts as a space.
+        for number, line in enumerate(map(str.encode, lines), 1):
             if not line.strip():
                 continue
             if width is None:
@@ -42,7 +43,7 @@ def read_word_vectors(path: PathLike, words: Container[str] | None = None) -> di
                 width = len(fields) - 1
                 _parse(fields[1:], max(width, 1), path, number)
             seen += 1
-            word = unicodedata.normalize("NFC", decode(line.split(None, 1)[0]))
+            word = unicodedata.normalize("NFC", line.split(None, 1)[0].decode())
             if (words is None or word in words) and word not in vectors:
                 fields = line.split()[1:]
                 # Some of GloVe's entries, such as ". . .", have spaces in them.
@@ -67,9 +68,9 @@ def _choose_text(path: Path) -> tuple[Path, str | None]:
     return path, first
 
 
-def looks_like_vectors(head: list[bytes]) -> bool:
+def looks_like_vectors(head: list[str]) -> bool:
     """Tell from a file's first lines whether it holds word vectors."""
-    lines = [line.split() for line in head]
+    lines = [line.encode().split() for line in head]
     lines = lines[1:] if lines and _is_header(lines[0]) else lines
     return bool(lines) and all(len(f) > 2 and all(map(_is_number, f[1:])) for f in lines)
 
