@@ -9,12 +9,8 @@ ARGUMENTS = ("topics", "--data", "books", "--vectors", "vectors.txt", "--local-t
 
 @pytest.fixture
 def books(tmp_path):
-    (folder := tmp_path / "books").mkdir()
-    for number, text in enumerate(shelf.books()):
-        (folder / f"{number}.txt").write_text(f"Title: Tale of $\\x$ {number}\n{text}")
-    lines = [" ".join(map(str, [word, *vector])) for word, vector in shelf.vectors().items()]
-    (tmp_path / "vectors.txt").write_text("\n".join(lines))
-    return folder
+    shelf.write(tmp_path / "books", tmp_path / "vectors.txt")
+    return tmp_path / "books"
 
 
 @pytest.mark.filterwarnings("always")

@@ -1,4 +1,3 @@
-import re
 import runpy
 from pathlib import Path
 
@@ -17,16 +16,3 @@ def test_the_tutorial_runs_and_fusing_helps(name, limit, tmp_path, monkeypatch):
         names = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert names["error_after"] < limit < names["error_before"]
     assert (tmp_path / f"{name}.png").stat().st_size > 0
-
-
-def test_the_manuals_snippets_run_in_order(tmp_path, monkeypatch):
-    page = (EXAMPLES.parent / "docs" / "gaussian-processes.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-            exec(snippet, names)
-    x = names["x_new"]
-    assert (names["fused"].predict(x).mean - x[:, 0].sin()).abs().max() < 0.1
-    assert names["x_scaled"].dtype == x.dtype

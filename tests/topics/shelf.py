@@ -21,3 +21,11 @@ def books():
         " the Unknown ".join(" ".join(rng.choice(THEMES[theme], 60)) for theme in held)
         for held in HOLDINGS
     ]
+
+
+def write(folder, vectors_file):
+    folder.mkdir()
+    for number, text in enumerate(books()):
+        (folder / f"{number}.txt").write_text(f"Title: Tale of $\\x$ {number}\n{text}")
+    lines = [" ".join(map(str, [word, *vector])) for word, vector in vectors().items()]
+    vectors_file.write_text("\n".join(lines))
