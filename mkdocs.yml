@@ -13,6 +13,7 @@ nav:
   - Federating:
       - flower.md
       - deployment.md
+      - new-kind.md
       - privacy.md
   - Commands:
       - cli.md

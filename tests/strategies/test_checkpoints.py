@@ -104,9 +104,10 @@ def test_a_kill_while_writing_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
 
 
-def test_a_version_1_file_resumes(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_version_resumes(version, tmp_path):
     """The file holds round 1 of six clients. Two of them play round 2."""
-    shutil.copy(VERSION_1, tmp_path / FILE)
+    shutil.copy(VERSION_1.with_stem(f"checkpoint-v{version}"), tmp_path / FILE)
     app = client_app(pulled_towards_the_fusion)
     result = run(SPAHMStrategy(family=FAMILY, checkpoint_dir=tmp_path), Network(app, [7, 8]), 2)
     assert list(result.train_metrics_clientapp) == [2]

@@ -9,7 +9,7 @@ import flwr
 
 RUN_ID = 1
 SERVER_NODE_ID = 1
-_TESTED = "1.30 to 1.42"
+_TESTED = "1.24 to 1.42"
 
 
 def find(name: str, *modules: str) -> Any:
