@@ -1,12 +1,14 @@
 """What every kind of model must do. A new kind needs only an entry in `tests/kinds.py`."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.kinds import KINDS
 from torch_spahm import Client, FormatError, Fused, InputError, run_rounds
+from torch_spahm.mixtures import MixtureAggregator
 from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
 
 NAMES = ["0", "1", "2"]
@@ -104,6 +106,15 @@ def test_one_missed_round_changes_nothing(kind):
         result = federate(kind, lambda j, r, missed=missed: (j, r) == (2, missed), rounds=rounds)
         assert result.train_metrics_clientapp[missed]["num-rejected"] == 1
         assert_same(kind, kind.fused.from_arrays(result.arrays), in_process(kind))
+
+
+def test_a_mixture_keeps_the_component_of_a_client_that_is_left_out_for_a_while():
+    kind = next(kind for kind in KINDS if kind.name == "gaussian-mixture")
+    longer = replace(kind, aggregator=functools.partial(MixtureAggregator, 6, tol=0))
+    result = federate(longer, lambda j, r: j == 2 and r in (2, 3), max_retries=0)
+    fused = kind.fused.from_arrays(result.arrays)
+    own, unbroken = (f.model.means_[f.assignments[2]] for f in (fused, in_process(longer)))
+    np.testing.assert_allclose(own, unbroken, atol=0.05)  # 6 away, if others capture it
 
 
 def test_sampling_leaves_nobody_out_of_a_stage_that_needs_everyone(kind, caplog):

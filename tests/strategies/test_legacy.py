@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
-from flwr.common import ndarrays_to_parameters
+from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
 from flwr.server import ServerConfig
 from flwr.server.compat import start_grid
 from flwr.serverapp import ServerApp
@@ -15,6 +17,7 @@ from tests.strategies.federations import (
     local_atoms,
     plain_app,
 )
+from torch_spahm.aggregation import Aggregate, Aggregator
 from torch_spahm.strategies import LegacySPAHMStrategy, SPAHMStrategy, simulate
 
 
@@ -117,3 +120,25 @@ def test_without_accept_failures_one_fault_voids_the_round_and_nothing_is_evalua
     history = run_legacy(strategy, lambda index: Client(index, list), 5, 1)
     assert history.metrics_distributed_fit["aggregated"] == [(1, 0)]
     assert not strategy.arrays
+
+
+def test_a_stage_goes_on_when_the_client_that_it_waits_for_has_disconnected():
+    class Totals(Aggregator):
+        def next_stage(self, state):
+            return "total"
+
+        def aggregate(self, stage, state, replies):
+            return Aggregate({"total": sum(reply["atoms"] for reply in replies)})
+
+    proxies = {str(node): SimpleNamespace(cid=str(node)) for node in range(3)}
+    manager, strategy = (
+        SimpleNamespace(all=lambda: proxies),
+        LegacySPAHMStrategy(aggregator=Totals()),
+    )
+    reply = FitRes(Status(Code.OK, ""), ndarrays_to_parameters([np.ones(1)]), 1, {})
+    for server_round in (1, 2, 3):
+        asked = strategy.configure_fit(server_round, None, manager)
+        strategy.aggregate_fit(server_round, [(proxy, reply) for proxy, _ in asked], [])
+        assert asked
+        proxies.pop("2", None)
+    assert (strategy.arrays["total"], strategy.arrays.clients) == (2, ["0", "1"])

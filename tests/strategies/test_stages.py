@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from flwr.app import ArrayRecord
+from flwr.serverapp.strategy import Strategy
 
 from tests.strategies.federations import (
     HELD,
@@ -11,12 +13,15 @@ from tests.strategies.federations import (
     CentringClient,
     Network,
     arrays_of,
+    content,
     local_atoms,
+    plain_app,
     run,
 )
-from torch_spahm import Aggregator, Gaussian, InputError, run_rounds
+from torch_spahm import Aggregator, ConvergenceWarning, Fused, Gaussian, InputError, run_rounds
 from torch_spahm.aggregation import MATCH, Aggregate
 from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
+from torch_spahm.strategies._simulation.internals import server_identity
 
 WIDTHS = (3, 5)
 LAYERS = [10 * np.random.default_rng(width).normal(size=(7, width)) for width in WIDTHS]
@@ -134,7 +139,7 @@ def test_a_sum_goes_on_without_a_client_that_keeps_failing(retries, caplog):
     np.testing.assert_allclose(arrays_of(result)["centre"], POOLED[: -len(HELD[3])].mean(0))
     assert list(result.train_metrics_clientapp) == list(range(1, 3 + retries))
     assert result.arrays.clients == ["0", "1", "2"]
-    assert result.train_metrics_clientapp[2 + retries]["num-clients"] == 3
+    assert result.train_metrics_clientapp[2 + retries]["num-in-result"] == 3
     assert "goes on without the clients" in caplog.text
 
 
@@ -171,7 +176,7 @@ def test_a_client_is_waited_for_once_and_the_aggregator_hears_when_it_leaves_and
     result = simulate(SPAHMStrategy(aggregator=Totals()), app, 3, num_rounds=5)
     rounds = result.train_metrics_clientapp.values()
     assert [metrics["aggregated"] for metrics in rounds] == [1, 0, 0, 1, 1, 1, 1]
-    assert [metrics["num-clients"] for metrics in rounds] == [3, 3, 3, 2, 2, 2, 3]
+    assert [metrics["num-in-result"] for metrics in rounds] == [3, 3, 3, 2, 2, 2, 3]
     assert arrays_of(result)["changes"] == 2
 
 
@@ -202,3 +207,52 @@ def test_in_process_the_first_fault_is_raised_with_its_client(reply, cause):
 
     with pytest.raises(InputError, match=cause):
         run_rounds(Aggregator(), [Sends({"atoms": TRUTH}), Sends(reply)])
+
+
+def test_a_round_in_which_everyone_fails_is_asked_again():
+    app = app_of(lambda _: Counting(), lambda j, server_round: server_round == 3)
+    assert arrays_of(simulate(SPAHMStrategy(aggregator=Totals()), app, 2))["total"] == 6
+
+
+def test_in_a_loop_of_the_callers_own_a_client_that_never_answers_costs_no_round():
+    app = app_of(lambda j: CentringClient(local_atoms(j)), lambda j, _: j == 3)
+    strategy = SPAHMStrategy(aggregator=CentringAggregator())
+    with server_identity():
+        result = Strategy.start(strategy, Network(app, range(10, 14)), ArrayRecord(), 2)
+    assert "atoms" in result.arrays
+
+
+def test_a_few_replies_of_another_width_are_not_another_layer():
+    def train(client, server_round):
+        later = content(np.ones((2, 7)) if client < 2 else np.nan)
+        return content(local_atoms(client)) if server_round == 1 else later
+
+    aggregator = type("Thrice", (Aggregator,), {"num_rounds": 3})()
+    assert simulate(SPAHMStrategy(aggregator=aggregator), plain_app(train), 6).arrays[
+        "atoms"
+    ].shape == (6, 2)
+
+
+def test_a_resume_drops_nameless_uploads_from_every_match(tmp_path):
+    app = plain_app(lambda j, r: content(LAYERS[1 - r % 2][HELD[j]]))
+    for rounds, nodes in ((2, [1, 2, 3]), (4, [7, 8, 9])):
+        strategy = SPAHMStrategy(aggregator=TwoLayers(family=FAMILY), checkpoint_dir=tmp_path)
+        arrays = arrays_of(run(strategy, Network(app, nodes), rounds))
+    assert arrays["counts/0"].sum() == arrays["counts/1"].sum() == 9
+
+
+def test_a_run_that_lacks_a_stage_says_so_in_process():
+    hasty = type("Hasty", (TwoLayers,), {"num_rounds": 1})(family=FAMILY)
+    with pytest.warns(ConvergenceWarning, match="before stage 'match/1'"):
+        run_rounds(hasty, map(Layers, range(3)))
+
+
+def test_a_users_result_keeps_every_match_and_loads_only_its_own_files(tmp_path):
+    class Net(Fused):
+        pass
+
+    result = run_rounds(TwoLayers(family=FAMILY), map(Layers, range(3)))
+    Net.from_arrays(result).save(tmp_path / "net")
+    torch.testing.assert_close(Net.load(tmp_path / "net").matches, result.matches)
+    with pytest.raises(InputError, match="got torch-spahm/fused/Net"):
+        type("Other", (Fused,), {}).load(tmp_path / "net")

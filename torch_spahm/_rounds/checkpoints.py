@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import fields as dataclass_fields
 from dataclasses import is_dataclass
-from pathlib import Path
+from enum import Enum
+from pathlib import Path, PurePath
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_spahm._rounds.aggregator import MATCH, Aggregator
@@ -113,7 +115,9 @@ def _as_json(value: Any) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
         # Defaults are left out, so that a field that a later release adds changes nothing.
         own = [(f, getattr(value, f.name)) for f in dataclass_fields(value) if f.init]
-        return {type(value).__name__: {f.name: v for f, v in own if v is not f.default}}
+        return {type(value).__name__: {f.name: v for f, v in own if repr(v) != repr(f.default)}}
     if isinstance(value, set | frozenset):
         return sorted(map(str, value))
+    if isinstance(value, Enum | PurePath | range | torch.dtype):
+        return str(value)
     return getattr(value, "__qualname__", type(value).__name__)

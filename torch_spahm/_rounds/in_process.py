@@ -1,5 +1,6 @@
 """An aggregator's rounds in plain Python, with no transport."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from torch_spahm._rounds.play import Rules, play
 from torch_spahm._rounds.result import Outcome
 from torch_spahm._rounds.screening import blame
 from torch_spahm._rounds.state import ClientId, State, Upload
-from torch_spahm.errors import InputError
+from torch_spahm.errors import ConvergenceWarning, InputError
 
 
 def run_rounds(aggregator: Aggregator, clients: Iterable[Client]) -> Outcome:
@@ -34,7 +35,7 @@ def run_rounds(aggregator: Aggregator, clients: Iterable[Client]) -> Outcome:
                 f"Client {index}: expected an object with reply(stage, shared), got "
                 f"{type(client).__name__}. Wrap each model in its client, such as GPClient(model)."
             )
-    state = State()
+    state, played = State(), set()
     memories: list[Arrays] = [{} for _ in clients]
     with torch.inference_mode(False):  # a search for hyperparameters needs gradients
         for current in range(1, aggregator.num_rounds + 1):
@@ -50,6 +51,10 @@ def run_rounds(aggregator: Aggregator, clients: Iterable[Client]) -> Outcome:
                     uploads[index] = Upload(_copies(client.reply(stage, shared)), current)
                     memories[index] = _copies(shared.memory, "cpu")
             state, _ = play(aggregator, state, uploads, Rules(strict=True))
+            played.add(stage)
+    if (stage := aggregator.next_stage(state.arrays)) not in {None, *played}:
+        message = f"The run ended before stage {stage!r}: raise the aggregator's num_rounds."
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return state.outcome(aggregator.result(state.arrays))
 
 

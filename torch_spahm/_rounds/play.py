@@ -15,12 +15,16 @@ from torch_spahm._rounds.state import ClientId, Match, State, Upload, in_order
 
 @dataclass(frozen=True)
 class Rules:
-    """How a round treats faults: the strategy's options, or `strict` to raise at the first."""
+    """How a round treats faults: the strategy's options, or `strict` to raise at the first.
+
+    With `await_newcomers`, a stage waits even for a failed client that is not yet in the result.
+    """
 
     min_replies: int = 1
     max_retries: int = 0
     max_ratio: float = math.inf
     strict: bool = False
+    await_newcomers: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,15 +69,17 @@ def play(
     accepted, rejected = screening.accepted, screening.rejected
 
     missing: Set[ClientId] = frozenset()
-    if accepted and not aggregator.may_sample(stage):
-        expected = {*state.clients, *failed, *rejected} - superseded - state.absent
-        missing = expected - accepted.keys()
+    if (accepted or state.clients) and not aggregator.may_sample(stage):
+        newcomers = {*failed, *rejected, *state.awaited} if rules.await_newcomers else set()
+        missing = newcomers.union(state.clients).difference(superseded, state.absent, accepted)
     state = replace(state, server_round=state.server_round + 1)
     if missing and state.attempts < rules.max_retries:
         state = replace(state, attempts=state.attempts + 1, num_retries=state.num_retries + 1)
-        return replace(state, pending=accepted), RoundInfo(False, rejected, missing)
-    absent = frozenset({*state.absent, *missing} - accepted.keys())
-    state = replace(state, pending={}, attempts=0, absent=absent)
+        return replace(state, pending=accepted, awaited=missing), RoundInfo(
+            False, rejected, missing
+        )
+    absent = {*state.absent, *missing} - accepted.keys() if accepted else state.absent
+    state = replace(state, pending={}, awaited=frozenset(), attempts=0, absent=absent)
 
     while len(accepted) >= rules.min_replies:
         try:
@@ -96,16 +102,21 @@ def _earlier_match(
 ) -> Match:
     """Find what is remembered of this stage.
 
-    An aggregator may give two sets of atoms one stage's name. That shows when the clients' width
-    is new while it still has stages to go through for the first time.
+    An aggregator may give two sets of atoms one stage's name. That shows when most clients send a
+    new width while it still has stages to go through for the first time.
     """
     known = [match for match in reversed(state.matches) if match.stage == stage]
     sent = (upload.arrays.get("atoms") for upload in uploads)
-    width = commonest(atoms.shape[1:] for atoms in sent if atoms is not None and atoms.numel())
+    widths = [atoms.shape[1:] for atoms in sent if atoms is not None and atoms.numel()]
+    width = commonest(widths)
     for match in known:
         if (example := match.example) is None or width in (None, example["atoms"].shape[1:]):
             return match
-    return known[0] if known and state.num_aggregated >= aggregator.num_rounds else Match(stage)
+    is_first_pass = state.num_aggregated < aggregator.num_rounds
+    is_new = not known or (
+        is_first_pass and 2 * sum(w == width for w in widths) > len(state.clients)
+    )
+    return Match(stage) if is_new else known[0]
 
 
 def _aggregate(

@@ -1,6 +1,7 @@
 """What a federation ends with, and the base of every kind's fused model."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm._arrays import Arrays, as_tensors
+from torch_spahm._rounds.aggregator import MATCH
 from torch_spahm._storage import PathLike, read_tensors, write_tensors
 from torch_spahm.errors import InputError
 
@@ -22,7 +24,8 @@ class Outcome(dict[str, Tensor]):
     Attributes:
         clients: Who is in the result, as text: client ids, or else node ids; or, from
             `run_rounds`, positions in the list.
-        assignments: For each of `clients`, the fused rows, (L_j,), of its atoms in the last match.
+        assignments: For each of `clients`, the fused rows, (L_j,), of its atoms in the stage
+            ``"match"``, or else in the last match. It is empty for a client that missed that.
         matches: Such a list for each matching stage, by the stage's name.
     """
 
@@ -31,7 +34,7 @@ class Outcome(dict[str, Tensor]):
     ) -> None:
         super().__init__(arrays)
         self.clients, self.matches = list(clients), dict(matches)
-        self.assignments = list([(), *matches.values()][-1])
+        self.assignments = list(matches.get(MATCH, [(), *matches.values()][-1]))
 
 
 class Fused:
@@ -42,13 +45,19 @@ class Fused:
         clients: Who is in it, as in `Outcome`. It is empty on a client, which is not told.
         assignments: One (L_j,) int64 array for each of `clients`: the fused atom that each of its
             own became, or -1 for one that was not kept.
+        matches: Such a list for each matching stage, as tensors, by the stage's name.
     """
 
     counts: Any
     assignments: Sequence[Any] = ()
     clients: Sequence[str] = ()
+    matches: Mapping[str, Sequence[Tensor]] = MappingProxyType({})
 
     _KIND: ClassVar[str] = "fused"
+
+    def __init_subclass__(cls) -> None:
+        if cls._KIND == Fused._KIND:  # so that no kind loads another's files
+            cls._KIND = f"fused/{cls.__name__}"
 
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = dict(arrays)
@@ -60,23 +69,33 @@ class Fused:
     ) -> Self:
         """Build the model from its aggregator's result: tensors, or Flower's `ArrayRecord`."""
         fused = cls._read(as_tensors(arrays), **options)
-        assignments = list(assignments) or getattr(arrays, "assignments", [])
+        matches = {MATCH: assignments} if len(assignments) else getattr(arrays, "matches", {})
+        known = Outcome({}, getattr(arrays, "clients", ()), matches)
         in_numpy = isinstance(fused.counts, np.ndarray)
         vars(fused).update(  # some kinds are frozen
-            assignments=[rows.numpy(force=True) if in_numpy else rows for rows in assignments],
-            clients=list(getattr(arrays, "clients", ())),
+            assignments=[
+                rows.numpy(force=True) if in_numpy else rows for rows in known.assignments
+            ],
+            clients=known.clients,
+            matches=known.matches,
         )
         return fused
 
     def to_arrays(self) -> Outcome:
         """Return what `from_arrays` builds this model from."""
-        return Outcome(self._write(), self.clients, {"": [*map(torch.as_tensor, self.assignments)]})
+        matches = self.matches or {MATCH: [*map(torch.as_tensor, self.assignments)]}
+        return Outcome(self._write(), self.clients, matches)
 
     def save(self, path: PathLike) -> None:
         """Write one versioned safetensors file, atomically."""
-        assignments = [rows.tolist() for rows in self.assignments]
-        fields = {"assignments": assignments, "clients": self.clients}
-        write_tensors(path, self._KIND, _VERSION, self._write(), fields)
+        arrays = self.to_arrays()
+        matches = {stage: [r.tolist() for r in rows] for stage, rows in arrays.matches.items()}
+        fields = {
+            "assignments": matches.pop(MATCH, []),
+            "matches": matches,
+            "clients": self.clients,
+        }
+        write_tensors(path, self._KIND, _VERSION, arrays, fields)
 
     @classmethod
     def load(cls, path: PathLike, **options: Any) -> Self:
@@ -86,11 +105,16 @@ class Fused:
             FormatError: If the file is damaged, of another kind, or from a newer release.
         """
         _, tensors, fields = read_tensors(path, cls._KIND, _VERSION)
-        rows = [torch.tensor(own, dtype=torch.int64) for own in fields.get("assignments", ())]
-        return cls.from_arrays(Outcome(tensors, fields.get("clients", ()), {"": rows}), **options)
+        listed = {MATCH: fields.get("assignments"), **fields.get("matches", {})}.items()
+        matches = {k: [torch.tensor(own, dtype=torch.int64) for own in v] for k, v in listed if v}
+        return cls.from_arrays(Outcome(tensors, fields.get("clients", ()), matches), **options)
 
     @classmethod
     def _read(cls, arrays: Arrays, **options: Any) -> Self:
+        if not arrays:
+            raise InputError(
+                "Expected an aggregator's result, got no arrays. Did any round succeed?"
+            )
         return cls(arrays, **options)
 
     def _write(self) -> Arrays:

@@ -1,6 +1,6 @@
 """All that the server remembers between rounds, and what it tells each client of that."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
 import torch
@@ -75,7 +75,8 @@ class State:
         num_retries: How many rounds have ended by waiting for a client.
         absent: The clients that are no longer waited for.
         pending: The uploads that are waiting for the other clients'.
-        attempts: How many rounds they have waited.
+        awaited: Those other clients.
+        attempts: How many rounds they have been waited for.
     """
 
     server_round: int = 0
@@ -84,8 +85,9 @@ class State:
     clients: frozenset[ClientId] = frozenset()
     num_aggregated: int = 0
     num_retries: int = 0
-    absent: frozenset[ClientId] = frozenset()
+    absent: Set[ClientId] = frozenset()
     pending: Mapping[ClientId, Upload] = field(default_factory=dict)
+    awaited: Set[ClientId] = frozenset()
     attempts: int = 0
 
     def with_ids(self, arrays: Arrays) -> dict[str, Tensor]:

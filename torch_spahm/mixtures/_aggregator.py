@@ -97,7 +97,7 @@ class MixtureAggregator(Aggregator):
         if not num_rows:
             raise InputError("Expected rows to refine the mixture on, but no client has any.")
         fused = Components.read(state, parts[0].means.device)
-        refined = maximize(fused, parts, float(state["_reg_covar"]))
+        refined = maximize(fused, parts, float(state["_reg_covar"]), "_first_comparable" in state)
         score = sum(float(reply["score"]) for reply in replies) / num_rows
         scores = torch.cat([state["scores"], state["scores"].new_tensor([score])])
         return Aggregate({**state, **refined.write(), "scores": scores})

@@ -48,12 +48,23 @@ def _responsibilities(fused: Components, x: np.ndarray) -> tuple[np.ndarray, flo
     return model.predict_proba(x), float(model.score_samples(x).sum())
 
 
-def maximize(fused: Components, summaries: Sequence[Components], reg_covar: float) -> Components:
-    """Pool the clients' summaries. A component without rows keeps its mean and covariance."""
+def maximize(
+    fused: Components, summaries: Sequence[Components], reg_covar: float, some_absent: bool = False
+) -> Components:
+    """Pool the clients' summaries. A component without rows keeps its mean and covariance.
+
+    With `some_absent`, the rows that `fused` has and the summaries lack stay where they were.
+    Others' rows would else capture an absent client's components, and never give them back.
+    """
     everyone = torch.arange(len(fused.means), device=fused.means.device)
     is_held = [summary.sizes > 0 for summary in summaries]
-    is_idle = ~torch.stack(is_held).any(0)
-    parts = [fused._replace(sizes=torch.full_like(fused.sizes, _NO_ROWS)).take(is_idle)]
+    staying = _NO_ROWS * (~torch.stack(is_held).any(0)).double()
+    if some_absent:
+        lost = fused.sizes - sum(summary.sizes for summary in summaries)
+        where = lost.clamp_min(0) / lost.clamp_min(0).sum().clamp_min(_NO_ROWS)
+        staying += lost.sum().clamp_min(0) * where
+    is_idle = staying > 0
+    parts = [fused._replace(sizes=staying).take(is_idle)]
     for summary, held in zip(summaries, is_held, strict=True):
         parts.append(summary.take(held).with_added_variance(reg_covar))
     return pool(parts, [everyone[mask] for mask in (is_idle, *is_held)], fused.kind)

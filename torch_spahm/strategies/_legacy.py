@@ -127,6 +127,11 @@ class LegacySPAHMStrategy(Strategy):
             return []
         shared = self._server.request(stage)
         orders = self._address("train", server_round, client_manager, shared)
+        if self._server.state.awaited and not orders:
+            # Flower cancels a round that asks nobody, so the wait would never end.
+            rules = replace(self._rules, max_retries=0)
+            self._server.play(self._server.state.server_round, Replies(), rules)
+            return self.configure_fit(server_round, parameters, client_manager)
         return [(to, FitIns(sent, config | {STAGE: stage})) for to, sent, config in orders]
 
     def aggregate_fit(

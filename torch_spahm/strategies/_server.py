@@ -40,7 +40,7 @@ class Server:
                 self.state = checkpoints.load(self._checkpoint, aggregator)
         known = self.state.clients.union(*(match.uploads for match in self.state.matches))
         self._earlier_nodes = {client for client in known if isinstance(client, int)}
-        self._has_warned_of_sampling = False
+        self._has_warned_of_sampling = self._has_dropped_uploads = False
 
     @property
     def stage(self) -> str | None:
@@ -53,9 +53,10 @@ class Server:
 
     def log_if_unfinished(self) -> None:
         stage, has_gone_round = self.stage, self.state.num_aggregated >= self.aggregator.num_rounds
+        is_repeat = has_gone_round and any(match.stage == stage for match in self.state.matches)
         if not self.has_result:
             logger.error("The run ended without a result: see above, or raise num_rounds.")
-        elif stage is not None and not (is_match(stage) and has_gone_round):
+        elif stage is not None and not is_repeat:
             logger.warning("The run ended before stage %r: raise num_rounds.", stage)
 
     def begin_with(self, arrays: Arrays) -> None:
@@ -102,6 +103,8 @@ class Server:
         # A node that gives a new name must not also count under its old one.
         old_names = {name for n in node_of.values() for name in (n, self.nodes.client_id(n))}
         lost = self._earlier_nodes - self.nodes.connected
+        # Without a name, a client that waits here and comes back on a new node would count twice.
+        left = {c for c in self.state.pending if isinstance(c, int)} - self.nodes.connected
         before, stage = self.state, self.stage
         after, info = play(
             self.aggregator,
@@ -109,7 +112,7 @@ class Server:
             {client: replies.accepted[node].upload for client, node in node_of.items()},
             rules,
             failed={self.nodes.client_id(node) for node in replies.rejected},
-            superseded=(old_names - node_of.keys()) | lost,
+            superseded=(old_names - node_of.keys()) | lost | left,
         )
         self.state = replace(after, server_round=server_round)
         if self._checkpoint:
@@ -121,8 +124,11 @@ class Server:
         self.nodes.register({node: claims[node] for node in replies.accepted})
         counts = replies.report("aggregate_train")
         self._log(stage, info, counts["num-accepted"], rules)
-        if lost and info.aggregated and is_match(stage or ""):
-            self._earlier_nodes = set()
+        has_matched = info.aggregated and is_match(stage or "")
+        if has_matched:  # the earlier nodes that are still here now belong to this run
+            self._earlier_nodes = lost
+        if has_matched and lost and not self._has_dropped_uploads:
+            self._has_dropped_uploads = True
             logger.warning(
                 "Dropped %d uploads of the earlier run, lest their clients count twice under new "
                 "node ids. Clients that send a %s keep theirs.",
@@ -131,7 +137,7 @@ class Server:
             )
         return info.aggregated, counts | {
             "aggregated": int(info.aggregated),
-            "num-clients": len(after.clients),
+            "num-in-result": len(after.clients),
             "num-atoms": sum(len(match.atom_ids) for match in after.matches[-1:]),
             "num-uploads": sum(len(match.uploads) for match in after.matches[-1:]),
             "upload-bytes": fmean([each.size for each in replies.accepted.values()] or [0]),
@@ -141,7 +147,7 @@ class Server:
         missing = sorted(info.missing, key=in_order)
         if info.error is not None:
             logger.error("aggregate_train: stage %r failed", stage, exc_info=info.error)
-        if self.state.pending:
+        if self.state.awaited:
             logger.warning("aggregate_train: stage %r waits for the clients %s", stage, missing)
         elif not info.aggregated:
             logger.warning(

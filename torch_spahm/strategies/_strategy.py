@@ -1,6 +1,7 @@
 """SPAHM as a strategy of Flower's message API."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -10,7 +11,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from torch_spahm._arrays import as_tensors
 from torch_spahm._rounds.client import STAGE
 from torch_spahm._storage import PathLike
-from torch_spahm.aggregation import Aggregator
+from torch_spahm.aggregation import Aggregator, Outcome
 from torch_spahm.families import Family
 from torch_spahm.prior import BetaBernoulli
 from torch_spahm.strategies import _options as options
@@ -105,7 +106,7 @@ class SPAHMStrategy(Strategy):
         self.checkpoint_dir = checkpoint_dir
         self.roll_call = roll_call or checkpoint_dir is not None
         self.deliver = deliver
-        self._begin_run(3600)  # the default of Flower's own loop
+        self._begin_run(3600, has_spare_rounds=False)  # the default of Flower's own loop
 
     def summary(self) -> None:
         """Log the strategy's settings."""
@@ -149,6 +150,8 @@ class SPAHMStrategy(Strategy):
         contents = self._messages.collect("train", server_round, replies)
         uploads = contents.read(lambda c: self._messages.read_upload(c, server_round, self.limits))
         rules = options.choose_rules(self.min_replies, 0, self.max_retries, self.limits)
+        # In the caller's own loop, a client that never answers must not use up the rounds.
+        rules = replace(rules, await_newcomers=self._has_spare_rounds)
         aggregated, counts = self._server.play(server_round, uploads, rules)
         used = {node: contents.accepted[node] for node in uploads.accepted}
         metrics, _ = self._combine(used, self.train_metrics_aggr_fn)
@@ -207,8 +210,9 @@ class SPAHMStrategy(Strategy):
         """
         logger.info("Starting %s strategy:", type(self).__name__)
         self.summary()
-        self._begin_run(timeout)
+        self._begin_run(timeout, has_spare_rounds=True)
         server, messages, result = self._server, self._messages, Result()
+        vars(result.arrays).update(vars(Outcome({}, [], {})))
         arrays = initial_arrays or ArrayRecord()
         train_config = train_config or ConfigRecord()
         evaluate_config = evaluate_config or ConfigRecord()
@@ -254,7 +258,8 @@ class SPAHMStrategy(Strategy):
             grid.result = result
         return result
 
-    def _begin_run(self, timeout: float | None) -> None:
+    def _begin_run(self, timeout: float | None, has_spare_rounds: bool) -> None:
+        self._has_spare_rounds = has_spare_rounds
         self._server = Server(self.aggregator, self.checkpoint_dir)
         self._messages = Messages(
             self._server, self.arrayrecord_key, self.configrecord_key, timeout
@@ -271,7 +276,8 @@ class SPAHMStrategy(Strategy):
         timeout = 0 if isinstance(grid, Simulated) else self._messages.timeout
         wait = self.wait_timeout if timeout is None else min(self.wait_timeout, timeout)
         self._server.nodes.wait_for(grid.get_node_ids, self.min_available_nodes, at_least, wait)
-        if self.roll_call:
+        # A client that is missed may be back on a new node.
+        if self.roll_call or self._server.state.awaited or self._server.state.absent:
             self._messages.call_roll(grid, server_round)
 
     def _sample(

@@ -56,6 +56,7 @@ class EmbeddedEngine:
             return Message(Error(ErrorCode.NODE_UNAVAILABLE, "No such node."), reply_to=message)
         context = serde.context_from_proto(self._contexts[node])
         try:
+            # A ClientApp that `client_app` did not build lacks this mod.
             reply = _transmit(answer_the_request(message, context, self._app))
             self._contexts[node] = serde.context_to_proto(context)
         except Exception as error:
