@@ -14,8 +14,9 @@ _CHUNK_VALUES = 2**22
 
 def merge(state: Partition) -> Partition:
     """Join the best pair of clusters, again and again while that gains."""
+    if (count := len(state.blocks)) == 1:
+        return state
     process, blocks, terms = state.process, state.blocks.clone(), state.terms.clone()
-    count = len(blocks)
     step = max(1, _CHUNK_VALUES // blocks.numel())
     joined = torch.cat([process.terms(part[:, None] + blocks) for part in blocks.split(step)])
     gains = (joined - terms[:, None] - terms).fill_diagonal_(-torch.inf)

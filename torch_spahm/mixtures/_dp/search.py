@@ -90,6 +90,8 @@ class Search:
         blocks = sample[:pieces]
         for _ in range(_LLOYD_STEPS):
             state = Partition.of(process, sample, process.attraction(sample, blocks).argmax(1))
+            if torch.equal(state.blocks, blocks):
+                break
             blocks = state.blocks
         state = settle(state, _TRIAL_STEPS)
         if len(sample) == len(rows):
