@@ -1,9 +1,11 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 os.environ.update(
     FLWR_TELEMETRY_ENABLED="0",
@@ -12,10 +14,29 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     MPLBACKEND="Agg",
+    OMP_NUM_THREADS="1",  # for subprocesses
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Only the quick tests, as a whole, run in parallel.
+
+    The slow ones start processes of their own, and a few files do not repay a worker's imports.
+    """
+    is_quick_suite = config.option.markexpr == "not slow" and not config.option.file_or_dir
+    return min(os.cpu_count() or 1, 4) if is_quick_suite else 0
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _lean_process():
+    """One thread, as there is a worker on every core, and no sweeps over the imported libraries."""
+    gc.freeze()
+    torch.set_num_threads(1)
+    with threadpool_limits(1):
+        yield
 
 
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
