@@ -41,6 +41,7 @@ class Client(NumPyClient):
 
 def run_legacy(strategy, make_client, num_nodes, num_rounds):
     server, histories = ServerApp(), []
+    strategy._min_available = num_nodes  # Flower registers them from a thread, one by one
 
     @server.main()
     def main(grid, context):
