@@ -13,8 +13,6 @@ from torch_spahm._rounds.aggregator import MATCH
 from torch_spahm._storage import PathLike, read_tensors, write_tensors
 from torch_spahm.errors import InputError
 
-_VERSION = 1
-
 
 class Outcome(dict[str, Tensor]):
     """The tensors that the clients are sent in the end, and what only the server knows of them.
@@ -54,6 +52,7 @@ class Fused:
     matches: Mapping[str, Sequence[Tensor]] = MappingProxyType({})
 
     _KIND: ClassVar[str] = "fused"
+    _VERSION: ClassVar[int] = 1
 
     def __init_subclass__(cls) -> None:
         if cls._KIND == Fused._KIND:  # so that no kind loads another's files
@@ -95,7 +94,7 @@ class Fused:
             "matches": matches,
             "clients": self.clients,
         }
-        write_tensors(path, self._KIND, _VERSION, arrays, fields)
+        write_tensors(path, self._KIND, self._version(), arrays, fields)
 
     @classmethod
     def load(cls, path: PathLike, **options: Any) -> Self:
@@ -104,7 +103,7 @@ class Fused:
         Raises:
             FormatError: If the file is damaged, of another kind, or from a newer release.
         """
-        _, tensors, fields = read_tensors(path, cls._KIND, _VERSION)
+        _, tensors, fields = read_tensors(path, cls._KIND, cls._VERSION)
         listed = {MATCH: fields.get("assignments"), **fields.get("matches", {})}.items()
         matches = {k: [torch.tensor(own, dtype=torch.int64) for own in v] for k, v in listed if v}
         return cls.from_arrays(Outcome(tensors, fields.get("clients", ()), matches), **options)
@@ -119,6 +118,10 @@ class Fused:
 
     def _write(self) -> Arrays:
         return self.arrays
+
+    def _version(self) -> int:
+        """Return the oldest version of the format that can hold this model."""
+        return self._VERSION
 
 
 def require_result(arrays: Arrays, names: set[str], of: str) -> None:

@@ -9,13 +9,14 @@ from torch_spahm.errors import InputError
 
 _SPELL_MEMORY = 0.7  # correlation of the weather from one day to the next
 _WAVES = 24
+_DRIFT = 7  # degrees of longitude a day
 
 
 def simulate_weather(*, stations: int = 8, days: int = 730, seed: int = 0) -> pd.DataFrame:
     """Return simulated weather for the fifty states, with the columns of `read_gsod`.
 
     A station's temperature is a climate set by its latitude and height, a yearly cycle, and warm
-    and cold spells that it shares with its neighbours. None of it is a measurement: station ids
+    and cold spells that drift eastward across its neighbours. None of it is a measurement: station ids
     start with ``SIM``, and ``frame.attrs["simulated"]`` is true.
 
     Args:
@@ -61,9 +62,9 @@ def simulate_weather(*, stations: int = 8, days: int = 730, seed: int = 0) -> pd
 def _spells(
     latitude: np.ndarray, longitude: np.ndarray, days: int, random: np.random.Generator
 ) -> np.ndarray:
-    """A (stations, days) field of about unit variance: smooth in space, autoregressive in time."""
+    """A (stations, days) field of about unit variance: waves that move east, wax and wane."""
     wavenumbers = random.normal(0, 1 / 10, (2, _WAVES))
-    phases = np.column_stack([latitude, longitude]) @ wavenumbers
-    waves = np.hstack([np.cos(phases), np.sin(phases)]) / np.sqrt(_WAVES)
-    shocks = random.normal(0, np.sqrt(1 - _SPELL_MEMORY**2), (2 * _WAVES, days))
-    return waves @ lfilter([1], [1, -_SPELL_MEMORY], shocks)
+    waves = np.exp(1j * (np.column_stack([latitude, longitude]) @ wavenumbers)) / np.sqrt(_WAVES)
+    shocks = random.normal(0, np.sqrt(1 - _SPELL_MEMORY**2), (_WAVES, days, 2)) @ [1, 1j]
+    travel = np.exp(-1j * _DRIFT * np.outer(wavenumbers[1], np.arange(days)))
+    return (waves @ (lfilter([1], [1, -_SPELL_MEMORY], shocks) * travel)).real

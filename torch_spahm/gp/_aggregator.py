@@ -14,9 +14,18 @@ from torch_spahm.families import Family
 from torch_spahm.gp import _exact, _messages, _refine
 from torch_spahm.gp._agreement import common_description
 from torch_spahm.gp._factors import median
+from torch_spahm.gp._fine import rounds as fine
 from torch_spahm.gp._fused import ABOUT, FusedGP, check_prior, prior_of, read_fused, write_fused
 from torch_spahm.gp._match import Matched, Search, kernel_family
-from torch_spahm.gp._messages import GRADIENT, MODES, REFINE, SUMS, Layout, on_device, write_prior
+from torch_spahm.gp._messages import (
+    EXACT_MODES,
+    GRADIENT,
+    MODES,
+    REFINE,
+    Layout,
+    on_device,
+    write_prior,
+)
 from torch_spahm.gp._points import enlarged
 from torch_spahm.gp._posterior import Basis
 from torch_spahm.gp._prior import Prior, decode, summarize
@@ -25,7 +34,7 @@ from torch_spahm.gp._search import hyperparameter_scale
 from torch_spahm.gp._sums import total
 from torch_spahm.prior import BetaBernoulli
 
-_REFINEMENT_ROUNDS = {"exact": 3, "personal": 3, "refine": 10}
+_REFINEMENT_ROUNDS = {"exact": 3, "personal": 3, "fine": 3, "refine": 10}
 
 
 class GPAggregator(Aggregator):
@@ -36,7 +45,8 @@ class GPAggregator(Aggregator):
             values, each in one round. "refine" adds rounds in which each client improves its factor,
             for any likelihood, while the server learns the kernel and the points. "exact" takes a
             few of those and then a round of sums over all the rows, which gives the sparse GP on
-            the pooled rows. "personal" is "exact" with a local correction.
+            the pooled rows. "personal" is "exact" with a local correction. "fine" is "exact" with
+            two more rounds, which add a layer of many short-range points for what it leaves out.
         max_inducing: The most fused points. Past it, the most informative are kept.
         num_inducing: Exactly how many fused points, whether the match finds more or fewer.
         refinement_rounds: By default 10 in the refine mode, and 3 in the exact and personal modes.
@@ -44,6 +54,8 @@ class GPAggregator(Aggregator):
             bound instead of refining. Each costs two rounds.
         learning_rows: The most rows of one client that refinement or those steps read, in the exact
             and personal modes. The last sums read all.
+        min_rows: In the fine mode, the fewest rows that one of a client's points may stand for.
+        max_fine_points: The most points in the fine layer.
         points: Inducing points (L, D) to use, and keep fixed, instead of matching the clients'.
         like: A model of the clients' architecture. Only a custom mean or kernel needs it.
         family: For the matcher.
@@ -61,6 +73,8 @@ class GPAggregator(Aggregator):
         refinement_rounds: int | None = None,
         learning_steps: int | None = None,
         learning_rows: int | None = None,
+        min_rows: int = 3,
+        max_fine_points: int = 50_000,
         points: Any = None,
         like: Any = None,
         family: Family | None = None,
@@ -72,6 +86,9 @@ class GPAggregator(Aggregator):
         if mode not in MODES:
             raise InputError(f"mode: expected one of {', '.join(map(repr, MODES))}, got {mode!r}.")
         require_count(max_inducing, "max_inducing")
+        require_count(min_rows, "min_rows")
+        require_count(max_fine_points, "max_fine_points")
+        self.min_rows, self.max_fine_points = min_rows, max_fine_points
         for name, count, least in (
             ("num_inducing", num_inducing, 1),
             ("refinement_rounds", refinement_rounds, 0),
@@ -106,11 +123,12 @@ class GPAggregator(Aggregator):
     @property
     def num_rounds(self) -> int:
         """How many rounds to run."""
-        return 1 + self.refinement_rounds + self._ends_with_sums * (1 + 2 * self._steps)
+        shared = 1 + self.refinement_rounds + self._ends_with_sums * (1 + 2 * self._steps)
+        return shared + len(fine.STAGES) * (self.mode == "fine")
 
     @property
     def _ends_with_sums(self) -> bool:
-        return self.mode in ("exact", "personal")
+        return self.mode in EXACT_MODES
 
     @property
     def _steps(self) -> int:
@@ -118,7 +136,8 @@ class GPAggregator(Aggregator):
 
     def next_stage(self, state: Arrays) -> str | None:
         if self._ends_with_sums and "_rounds" in state:
-            return _exact.next_stage(state, self._steps)
+            stage = _exact.next_stage(state, self._steps)
+            return fine.next_stage(state) if stage is None and self.mode == "fine" else stage
         if "_refined" in state:
             return REFINE if state["_refined"] < self.refinement_rounds else None
         return MATCH
@@ -137,6 +156,8 @@ class GPAggregator(Aggregator):
         latest = {**self.result(state), "mode": torch.tensor(MODES.index(self.mode))}
         if stage == MATCH:
             return latest
+        if stage in fine.STAGES:
+            return {**latest, **fine.request(stage, state, self.min_rows, self.max_fine_points)}
         if stage == REFINE:
             request, is_last = latest | _refine.request(state), not self._ends_with_sums
         else:
@@ -155,6 +176,8 @@ class GPAggregator(Aggregator):
         reply = on_device(reply, self.device)
         if stage == MATCH or (self.revises_match(stage) and "atoms" in reply):
             self._check_upload(reply)
+        elif stage in fine.STAGES:
+            fine.check(stage, reply, decode(state["blueprint"])["width"], self.min_rows)
         elif stage == GRADIENT:
             require_shapes(reply, {"gradient": tuple(state["_position"].shape)})
         else:
@@ -171,6 +194,10 @@ class GPAggregator(Aggregator):
         if stage == MATCH:
             return self._match(replies)
         state = {name: value.to(device) for name, value in state.items()}
+        if stage == fine.SCALES:
+            return fine.take_scales(state, replies)
+        if stage == fine.POINTS:
+            return fine.take_points(state, replies, self.max_fine_points, self.seed)
         if stage == REFINE:
             return Aggregate(self._refine(state, replies))
         if stage == GRADIENT:
@@ -259,7 +286,10 @@ class GPAggregator(Aggregator):
         matched = self._matched(uploads, prior, family)
         points = enlarged(prior, matched.atoms[:, : prior.width], own, self.num_inducing or 0)
         added = matched.counts.new_zeros(len(points) - len(matched.counts))
-        matched, basis = matched._replace(counts=torch.cat([matched.counts, added])), Basis(prior, points)
+        matched, basis = (
+            matched._replace(counts=torch.cat([matched.counts, added])),
+            Basis(prior, points),
+        )
         # Only a point that was dropped or averaged leaves anything to gain by moving the others.
         return matched, search.basis(basis) if len(points) < len(own) else basis
 

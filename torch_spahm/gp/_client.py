@@ -11,8 +11,10 @@ from torch_spahm._arrays import pack_words
 from torch_spahm.aggregation import MATCH, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.gp import _upload
+from torch_spahm.gp._fine import rounds as fine
 from torch_spahm.gp._fused import FusedGP, read_fused
 from torch_spahm.gp._messages import (
+    EXACT_MODES,
     GRADIENT,
     MODES,
     REFINE,
@@ -74,7 +76,10 @@ class GPClient:
             posterior = read_fused(shared, self._like(shared))._posterior
             rows = self._gaussian_rows(shared, shared.get("noise"))
             return {"gradient": row_gradient(posterior, *rows)}
-        stages = ", ".join(map(repr, (MATCH, REFINE, SUMS, GRADIENT)))
+        if stage in fine.STAGES:
+            model, (x, y) = read_fused(shared, self._like(shared)), self._require_rows()
+            return fine.reply(stage, shared, x, y - model._mean_at(x), model.inducing_points)
+        stages = ", ".join(map(repr, (MATCH, REFINE, SUMS, GRADIENT, *fine.STAGES)))
         raise InputError(f"Expected one of the stages {stages}, got {stage!r}.")
 
     def predictor(self, result: Arrays, *, seed: int = 0) -> FusedGP | PersonalGP:
@@ -103,8 +108,10 @@ class GPClient:
         view.prior()  # refuses a model that has diverged
         if not view.is_trained:
             raise InputError("Expected a trained model, got one that has never been called.")
-        if mode in ("exact", "personal"):
+        if mode in EXACT_MODES:
             self._require_gaussian()
+        if mode == "fine" and (view.tasks or view.noise is None):
+            raise InputError("The fine mode needs one output, with one noise level for all rows.")
         if mode not in ("paper", "posterior"):
             self._require_rows()
         if self._rows is not None:
@@ -246,11 +253,12 @@ class FusedClient:
 
     def reply(self, stage: str, shared: Arrays) -> Arrays:
         fused, mode = self._fused, _mode_of(shared)
-        if mode in ("exact", "personal"):
+        if mode in EXACT_MODES:
             raise InputError(
                 f"mode={mode!r} needs every client's rows, and a FusedGP has none. "
                 "Use mode='posterior' or mode='refine'."
             )
+        fused._warn_of_fine_layer("Fusing again keeps")
         upload = _upload.of_posterior(fused._posterior, fused.noise) | fused._about
         upload["counts"] = fused.counts.clamp_min(1)
         return _upload.without_factor(upload) if mode == "paper" else upload

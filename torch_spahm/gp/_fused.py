@@ -1,5 +1,6 @@
 """The fused GP: predicting with it, handing it to a model, and storing it."""
 
+import warnings
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from torch_spahm.aggregation import Arrays, Fused
 from torch_spahm.errors import InputError
 from torch_spahm.gp import _upload
 from torch_spahm.gp._factors import value_noise
+from torch_spahm.gp._fine.layer import FineLayer
 from torch_spahm.gp._linalg import pack_lower, packed_size, unpack_lower
 from torch_spahm.gp._messages import MODES, Layout, on_device, write_prior
 from torch_spahm.gp._models import open_model
@@ -21,7 +23,6 @@ from torch_spahm.gp._posterior import Basis, LazyCovariance, Posterior, as_distr
 from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._rows import as_inputs
 from torch_spahm.gp._sums import row_sums
-
 
 ABOUT = ("feature_names", "likelihood", "logits")
 """What a fused GP keeps of its clients' models, where they sent it: the names of their columns and
@@ -32,6 +33,7 @@ class Predictor:
     """Turns a mean, a covariance and a noise level, all in float64, into GPyTorch's predictions."""
 
     _prior: Prior
+    _fine: FineLayer | None = None
     feature_names: list[str] | None = None
 
     def predict(self, x: Any, *, observation_noise: bool = False) -> MultivariateNormal:
@@ -46,19 +48,35 @@ class Predictor:
         inputs = as_inputs(x, "x", self._prior.width, self.feature_names)
         like = x if isinstance(x, Tensor) and x.is_floating_point() else inputs
         device = self._prior.units.scale.device
-        noise = self._noise_at(inputs.to(device)) if observation_noise else None
+        mean, layer = self._mean_at(inputs.to(device)), self._fine
+        noise = self._noise_at(inputs.to(device)) if observation_noise or layer else None
+        if layer is not None:
+            given = layer.condition(inputs.to(device))
+            mean = mean + layer.mean(given)
+        # The fine layer explains its share of what the shared model calls noise.
+        rest = observation_noise * (1 - layer.share if layer else 1)
 
         def variance(at: Tensor) -> Tensor:
             latent = self._variance_at(at.to(device))
-            return latent if noise is None else latent + noise
+            unknown = given.variance if layer else 0
+            return latent if noise is None else latent + noise * (rest + unknown)
 
         def dense(at: Tensor) -> Tensor:
             latent = self._covariance_at(at.to(device))
-            return latent if noise is None else latent + torch.diag_embed(noise)
+            if noise is None:
+                return latent
+            if layer is not None:
+                latent = latent + noise.outer(noise).sqrt() * layer.covariance(at.to(device))
+            return latent + torch.diag_embed(noise * rest)
 
         batch = inputs.to(like).expand(*self._prior.tasks, -1, -1)
-        covariance = LazyCovariance(batch, dense, variance)
-        return as_distribution(self._mean_at(inputs.to(device)).to(like), covariance)
+        return as_distribution(mean.to(like), LazyCovariance(batch, dense, variance))
+
+    @property
+    def fine_points(self) -> Tensor:
+        """(F, D) the points of the fine layer, in float64. F is 0 if there is none."""
+        nothing = self._prior.units.offset.new_zeros(0, self._prior.width)
+        return nothing if self._fine is None else self._fine.atoms.clone()
 
     def _mean_at(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -86,6 +104,7 @@ class FusedGP(Fused, Predictor):
     """
 
     _KIND = "fused-gp"
+    _VERSION = 2
 
     def __init__(
         self,
@@ -99,6 +118,7 @@ class FusedGP(Fused, Predictor):
         self._about = {name: value for name, value in (about or {}).items() if name in ABOUT}
         if "feature_names" in self._about:
             self.feature_names = unpack_words(self._about, "feature_names")
+        self._fine = FineLayer.read(about or {})
         unknown = posterior.mean.new_zeros(posterior.mean.shape[-1], dtype=torch.int64)
         self.counts = unknown if counts is None else counts
 
@@ -110,9 +130,9 @@ class FusedGP(Fused, Predictor):
     def apply_to(self, model: Any, likelihood: Any = None) -> None:
         """Make `model` predict with the fused posterior, in place.
 
-        It takes the fused points, mean and kernel hyperparameters, and noise. Its parameters are
-        new objects, so make a new optimiser to train it further. It keeps a record of what it
-        knew before, so that fusing it again does not count the other clients' rows twice.
+        It takes the fused points, mean and kernel hyperparameters, and noise, but no fine layer.
+        Its parameters are new objects, so make a new optimiser to train it further. It keeps a
+        record of what it knew before, so that fusing it again counts no client's rows twice.
 
         Args:
             model: A model with the same kind of mean and kernel as those that were fused.
@@ -133,6 +153,7 @@ class FusedGP(Fused, Predictor):
             raise InputError(
                 f"Expected a model of the columns {self.feature_names}, got {view.feature_names}."
             )
+        self._warn_of_fine_layer("A GPyTorch model can hold")
         with view.changing():
             _upload.keep_own(view)
             view.adopt(there._prior, there.noise)
@@ -154,15 +175,24 @@ class FusedGP(Fused, Predictor):
     @classmethod
     def _read(cls, arrays: Arrays, *, like: Any = None) -> Self:  # type: ignore[override]
         found = read_fused(arrays, None if like is None else prior_of(like))
-        return cls(found._posterior, found.noise, found.counts, found._about)
+        return cls(found._posterior, found.noise, found.counts, found._write())
 
     def _write(self) -> Arrays:
         mode = torch.tensor(MODES.index("posterior"))
-        return write_fused(self) | self._about | {"counts": self.counts, "mode": mode}
+        layer = self._fine.write() if self._fine else {}
+        return write_fused(self) | self._about | layer | {"counts": self.counts, "mode": mode}
 
     def __repr__(self) -> str:
         count, width = self._posterior.basis.points.shape
-        return f"FusedGP({count} inducing points, {width} features)"
+        layer = f"{len(self._fine.atoms)} fine points, " if self._fine else ""
+        return f"FusedGP({count} inducing points, {layer}{width} features)"
+
+    def _version(self) -> int:
+        return self._VERSION if self._fine else 1  # an older release would ignore the layer
+
+    def _warn_of_fine_layer(self, action: str) -> None:
+        if self._fine is not None:
+            warnings.warn(f"{action} the shared model only, without its fine layer.", stacklevel=3)
 
     def _mean_at(self, x: Tensor) -> Tensor:
         return self._posterior.mean_at(x)

@@ -28,7 +28,7 @@ def fuse_models(
     Args:
         models: One GPyTorch or BoTorch model a client. A `FusedGP` stands for all the clients in
             it, so a site can join after they have gone.
-        mode: "posterior", "paper", "exact" or "refine"; see `GPAggregator`.
+        mode: "posterior", "paper", "exact", "refine" or "fine"; see `GPAggregator`.
         likelihoods: One a model, for models that do not hold their own.
         data: One pair (x, y) a model, for the modes that read rows, unless the model holds them.
         **options: For `GPAggregator`, such as `num_inducing`, `refinement_rounds` and `seed`.

@@ -13,7 +13,9 @@ from torch_spahm.gp._linalg import diagonal, pack_lower, packed_size, unpack_low
 from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._sums import Sums
 
-MODES = ("paper", "posterior", "exact", "personal", "refine")
+MODES = ("paper", "posterior", "exact", "personal", "refine", "fine")
+EXACT_MODES = ("exact", "personal", "fine")
+"""Those whose shared model ends with exact sums over the rows."""
 
 SUMS = "sums"
 GRADIENT = "gradient"

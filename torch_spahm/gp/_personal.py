@@ -1,5 +1,6 @@
 """The shared model plus one client's own correction to it."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 
 from torch_spahm._storage import PathLike, read_tensors, write_tensors
 from torch_spahm.errors import InputError
+from torch_spahm.gp._fine.layer import FineLayer
+from torch_spahm.gp._fine.rounds import own_layer
 from torch_spahm.gp._fused import FusedGP, Predictor, write_fused
 from torch_spahm.gp._learner import fit_sparse_gp
 from torch_spahm.gp._linalg import cholesky, solve_lower
@@ -15,7 +18,7 @@ from torch_spahm.gp._models import open_model
 from torch_spahm.gp._rows import as_rows
 
 _KIND = "personal-gp"
-_VERSION = 1
+_VERSION = 2  # 1 has no fine layer
 
 
 class PersonalGP(Predictor):
@@ -23,7 +26,8 @@ class PersonalGP(Predictor):
 
     The correction applies in full within the ellipsoid that holds the client's inputs, and fades
     outside it. A client's rows cannot show how far its own bias extends, so elsewhere the shared
-    model stands. Get one from `fit` or `load`.
+    model stands. Where the residuals vary at short range, each of the rows is also a point of a
+    fine layer, so the model and its file hold the rows. Get one from `fit` or `load`.
 
     Attributes:
         shared: The fused GP.
@@ -35,6 +39,7 @@ class PersonalGP(Predictor):
         self.shared, self._prior = shared, shared._prior
         self.feature_names = shared.feature_names
         self._corrections, self._region = corrections, region
+        self._fine = FineLayer.read(region)
 
     @classmethod
     def fit(
@@ -62,20 +67,27 @@ class PersonalGP(Predictor):
         spread = centred.square().mean(0) + shared.inducing_points.var(0, correction=0)
         root = cholesky(centred.T @ centred / len(x) + torch.diag(1e-6 * spread + 1e-12))
         radius = solve_lower(root, centred.T).norm(dim=0).max()
-        return cls(shared, corrections, {"centre": x.mean(0), "root": root, "radius": radius})
+        personal = cls(shared, corrections, {"centre": x.mean(0), "root": root, "radius": radius})
+        if not shared._prior.tasks:
+            if layer := shared._fine:  # its values were measured without the correction
+                moved = personal._mean_at(layer.atoms) - shared._mean_at(layer.atoms)
+                layer = replace(layer, values=layer.values - moved)
+            personal._fine = own_layer(layer, x, y - personal._mean_at(x), shared.inducing_points)
+        return personal
 
     def to(self, device: torch.device | str) -> "PersonalGP":
         """Return a copy that computes on `device`."""
         corrections = [part.to(device) for part in self._corrections]
-        return PersonalGP(self.shared.to(device), corrections, on_device(self._region, device))
+        return PersonalGP(self.shared.to(device), corrections, on_device(self._own(), device))
 
     def save(self, path: PathLike) -> None:
         """Write a versioned safetensors file, which includes the shared model."""
-        parts = [self._region, self.shared.to_arrays(), *map(write_fused, self._corrections)]
+        parts = [self._own(), self.shared.to_arrays(), *map(write_fused, self._corrections)]
         tensors = {
             f"{i}/{name}": value for i, part in enumerate(parts) for name, value in part.items()
         }
-        write_tensors(path, _KIND, _VERSION, tensors, {"parts": len(parts)})
+        version = _VERSION if self._fine else 1
+        write_tensors(path, _KIND, version, tensors, {"parts": len(parts)})
 
     @classmethod
     def load(cls, path: PathLike, *, like: Any = None) -> "PersonalGP":
@@ -83,11 +95,14 @@ class PersonalGP(Predictor):
         _, tensors, fields = read_tensors(path, _KIND, _VERSION)
         parts: list[dict[str, Tensor]] = [{} for _ in range(fields["parts"])]
         for key, value in tensors.items():
-            index, name = key.split("/")
+            index, name = key.split("/", 1)
             parts[int(index)][name] = value
         region, shared, *corrections = parts
         fused = FusedGP.from_arrays(shared, like=like)
         return cls(fused, [FusedGP.from_arrays(part) for part in corrections], region)
+
+    def _own(self) -> dict[str, Tensor]:
+        return self._region | (self._fine.write() if self._fine else {})
 
     def _weight(self, x: Tensor) -> Tensor:
         region = self._region

@@ -123,7 +123,12 @@ def take_factors(
         return state
     moved, steps = _step(state, basis, evidence, slope)
     following = FusedGP(condition(moved, [evidence])[0], noise)
-    return state | steps | _remember(evidence) | _ask_about(following, state["_candidates"], moved.prior.hyperparameters)
+    return (
+        state
+        | steps
+        | _remember(evidence)
+        | _ask_about(following, state["_candidates"], moved.prior.hyperparameters)
+    )
 
 
 def _step(state: Arrays, basis: Basis, evidence: Factor, slope: Tensor) -> tuple[Basis, Arrays]:

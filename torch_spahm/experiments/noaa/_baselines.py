@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from scipy.spatial import KDTree
+from sklearn.ensemble import HistGradientBoostingRegressor
 from torch import Tensor
 
 from torch_spahm.experiments.noaa._scores import Prediction, Predictor
-from torch_spahm.experiments.noaa._task import Rows
+from torch_spahm.experiments.noaa._task import PLACE, Rows
 from torch_spahm.gp import SparseGP
 
 
@@ -64,3 +67,39 @@ def robust_committee(experts: Sequence[SparseGP]) -> Predictor:
 
 def _column(scalars: Sequence[Tensor]) -> Tensor:
     return torch.stack([scalar.reshape(1) for scalar in scalars])
+
+
+def trees(train: Rows, seed: int) -> Predictor:
+    """Gradient-boosted trees, grown until a tenth of the rows, held out, stop improving."""
+    x, y = train.x.numpy(), train.y.numpy()
+    model = HistGradientBoostingRegressor(
+        max_iter=2000, max_leaf_nodes=255, early_stopping=True, random_state=seed
+    ).fit(x, y)
+    variance = torch.tensor(-2 * model.validation_score_[-1])  # the loss is half the squared error
+    return lambda rows: Prediction(
+        torch.from_numpy(model.predict(rows.x.numpy())), variance.expand(len(rows))
+    )
+
+
+def neighbours(train: Rows) -> Predictor:
+    """Repeat yesterday, plus the mean change that day at the five nearest stations that report."""
+
+    def located(rows: Rows) -> np.ndarray:
+        east, north = np.radians(rows.x[:, PLACE].numpy()).T
+        globe = [np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)]
+        return np.column_stack([*globe, 10 * rows.dates()])  # any two days are out of reach
+
+    tree, changes = KDTree(located(train)), np.append((train.y - train.previous).numpy(), 0)
+
+    def guess(rows: Rows, first: int) -> tuple[Tensor, Tensor]:
+        distances, found = tree.query(located(rows), range(first, first + 5), distance_upper_bound=3)
+        count = np.isfinite(distances).sum(1)
+        return rows.previous + torch.tensor(changes[found].sum(1) / count.clip(1)), torch.tensor(count)
+
+    left_out = (guess(train, 2)[0] - train.y).square().mean()
+
+    def predict(rows: Rows) -> Prediction:
+        mean, count = guess(rows, 1)
+        return Prediction(mean, left_out.where(count > 0, np.mean(changes**2)))
+
+    return predict

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,8 @@ from torch_spahm.errors import InputError
 
 FEATURES = ("day", "month", "year", "latitude", "longitude", "elevation_m", "previous_temp_f")
 PLACE = [FEATURES.index("longitude"), FEATURES.index("latitude")]
+
+HoldOut = Literal["rows", "stations", "future"]
 
 MIN_STATE_ROWS = 20
 _MOST_HELD_OUT = 0.1  # of a state's rows, for each of the two test sets
@@ -31,6 +34,10 @@ class Rows:
 
     def take(self, index: np.ndarray) -> "Rows":
         return Rows(self.x[index], self.y[index], self.previous[index])
+
+    def dates(self) -> np.ndarray:
+        """Return each row's date as the number YYYYMMDD, (N,)."""
+        return self.x[:, :3].numpy() @ [1, 100, 10_000]
 
 
 def pool(parts: Sequence[Rows]) -> Rows:
@@ -96,19 +103,44 @@ def make_task(weather: pd.DataFrame, *, lag: bool) -> Task:
     return Task(rows, {str(state): np.asarray(index) for state, index in groups.items()})
 
 
-def split_task(task: Task, train_rows: int | None, test_rows: int, seed: int) -> Split:
+def split_task(
+    task: Task, train_rows: int | None, test_rows: int, seed: int, hold_out: HoldOut = "rows"
+) -> Split:
     """Draw `test_rows` for the USA, as many again split evenly among the states, then the rest.
 
     Each state trains on `train_rows`, or on all that it has left. A state's share of the USA
-    test set is its share of all rows.
+    test set is its share of all rows. The test rows are any rows, or only those of a tenth of each
+    state's stations or of the last tenth of the days, none of whose rows are then trained on.
     """
+    dates = task.rows.dates()
+    last_seen = np.quantile(np.unique(dates), 1 - _MOST_HELD_OUT, method="lower")
     random = np.random.default_rng(seed)
     train, test_self, test_usa = [], [], []
-    for index in task.states.values():
+    for state, index in task.states.items():
         shares = np.array([len(index) / len(task.rows), 1 / len(task.states)])
         sizes = np.clip(np.round(test_rows * shares), 1, _MOST_HELD_OUT * len(index)).astype(int)
-        usa, own, rest = np.split(random.permutation(index), sizes.cumsum())
+        index = random.permutation(index)
+        if hold_out == "rows":
+            usa, own, rest = np.split(index, sizes.cumsum())
+        else:
+            unseen = dates[index] > last_seen
+            if hold_out == "stations":
+                unseen = _some_stations(task.rows.take(index), random)
+            if not 2 <= unseen.sum() < len(index):
+                raise InputError(
+                    f"--split {hold_out} leaves {state} without training or test rows. "
+                    "Give data from more stations or more days, or use --split rows."
+                )
+            sizes = np.minimum(sizes, unseen.sum() // 2)
+            (usa, own, _), rest = np.split(index[unseen], sizes.cumsum()), index[~unseen]
         test_usa.append(usa)
         test_self.append(task.rows.take(own))
         train.append(task.rows.take(rest[:train_rows]))
     return Split(list(task.states), train, test_self, task.rows.take(np.concatenate(test_usa)))
+
+
+def _some_stations(rows: Rows, random: np.random.Generator) -> np.ndarray:
+    """Flag all the rows, (N,), of a tenth of the stations, and of one at least."""
+    station = np.unique(rows.x[:, PLACE].numpy() @ [1, 1j], return_inverse=True)[1]
+    count = station.max() + 1
+    return random.permutation(count)[station] < max(1, round(_MOST_HELD_OUT * count))

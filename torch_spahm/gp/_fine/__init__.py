@@ -1,0 +1,1 @@
+"""The fine layer: a short-range GP on the residuals of the shared model."""
