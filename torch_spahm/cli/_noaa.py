@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from rich.progress import Progress, TaskID
 from typer import Option
@@ -63,8 +63,19 @@ def noaa(
         int, Option(min=1, metavar="N", help="The most fused points; the most informative stay.")
     ] = 300,
     learning_steps: Annotated[
-        int, Option(min=0, metavar="N", help="Steps of joint training after the exact sums.")
-    ] = 50,
+        int | None,
+        Option(min=0, metavar="N", help="Learn by N gradient steps, of two rounds each, instead."),
+    ] = None,
+    split: Annotated[
+        Literal["rows", "stations", "future"],
+        Option(help="What to test on: any rows, unseen stations, or the last tenth of the days."),
+    ] = "rows",
+    min_rows: Annotated[
+        int, Option(min=1, metavar="N", help="The fewest rows that a fine point stands for.")
+    ] = 3,
+    fine_points: Annotated[
+        int, Option(min=1, metavar="N", help="The most points in the fine layer.")
+    ] = 50_000,
     engine: Engine = "embedded",
     seed: Seed = 0,
     repeats: Repeats = 1,
@@ -73,7 +84,8 @@ def noaa(
     """Fifty states fuse their GPs of daily temperature: the paper's Table 1, on NOAA's data.
 
     Default methods: persistence, linear, local-50, spahm, spahm-posterior, robust-bcm.
-    Slower ones: spahm-exact, spahm-personal, pooled, local-300, exact-random, exact-kmeans.
+    Slower ones: spahm-exact, spahm-fine, spahm-personal, local-300, pooled, trees, neighbours,
+    union-greedy, fedavg, exact-random, exact-kmeans, fine-clustered, fine-thinned, fine-random.
     """
     if bool(data) == download:
         raise InputError("Give either --data PATH or --download. To use neither: torch-spahm demo")
@@ -94,6 +106,9 @@ def noaa(
         engine=engine,
         max_inducing=max_inducing,
         learning_steps=learning_steps,
+        split=split,
+        min_rows=min_rows,
+        fine_points=fine_points,
     )
     prepare_folder(out)
     with progress_bars() as progress:
@@ -123,7 +138,8 @@ def run_and_report(
             weather, source, settings, seed=seed, repeats=repeats, out=out, progress=progress
         )
     label = ", simulated weather" if is_simulated(weather) else ""
-    comparable = settings.lag and not label and not PAPER.keys().isdisjoint(settings.methods)
+    is_alike = settings.lag and settings.split == "rows" and not label
+    comparable = is_alike and not PAPER.keys().isdisjoint(settings.methods)
     paper = {
         f"paper:\n{heading}": {method: f"{row[metric]:{form}}" for method, row in PAPER.items()}
         for metric, heading, form in _ACCURACY

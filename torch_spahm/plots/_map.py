@@ -71,6 +71,8 @@ def _draw_errors(
         places = np.concatenate([np.asarray(stations[state]) for state in errors])
         shades = np.repeat(list(errors.values()), [len(stations[state]) for state in errors])
         dots = panel.dots(places, c=shades, s=10, norm=scale, cmap="plasma")
-    bar = figure.colorbar(dots, ax=[m.axes for m in maps], label="RMSE (°F)", shrink=0.8, format="%.3g")
+    bar = figure.colorbar(
+        dots, ax=[m.axes for m in maps], label="RMSE (°F)", shrink=0.8, format="%.3g"
+    )
     bar.set_ticks(LogLocator(subs=(1, 1.5, 2, 3, 4, 5, 6, 8)))
     bar.ax.yaxis.set_minor_formatter(NullFormatter())

@@ -21,7 +21,9 @@ class Map:
         self.axes, self._panels = axes, [axes]
         axes.set_title(heading, parse_math=False, fontsize=11)
         east, north = stations.T
-        inside = [(w < east) & (east < e) & (s < north) & (north < n) for (w, e, s, n), _ in _INSETS]
+        inside = [
+            (w < east) & (east < e) & (s < north) & (north < n) for (w, e, s, n), _ in _INSETS
+        ]
         is_main = ~np.any(inside, axis=0)
         if not is_main.any():
             is_main, inside = ~is_main, []

@@ -92,9 +92,13 @@ def neighbours(train: Rows) -> Predictor:
     tree, changes = KDTree(located(train)), np.append((train.y - train.previous).numpy(), 0)
 
     def guess(rows: Rows, first: int) -> tuple[Tensor, Tensor]:
-        distances, found = tree.query(located(rows), range(first, first + 5), distance_upper_bound=3)
+        distances, found = tree.query(
+            located(rows), range(first, first + 5), distance_upper_bound=3
+        )
         count = np.isfinite(distances).sum(1)
-        return rows.previous + torch.tensor(changes[found].sum(1) / count.clip(1)), torch.tensor(count)
+        return rows.previous + torch.tensor(changes[found].sum(1) / count.clip(1)), torch.tensor(
+            count
+        )
 
     left_out = (guess(train, 2)[0] - train.y).square().mean()
 

@@ -19,10 +19,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Federated:
-    """The arrays that the states were sent at the end, and the costs of getting there."""
+    """The arrays that the states were sent at the end, and the bytes that one sent in each round."""
 
     arrays: Arrays
-    costs: dict[str, float]
+    sent: list[float]
+
+    @property
+    def costs(self) -> dict[str, float]:
+        points = len(self.arrays["atoms"]) + len(self.arrays.get("atoms/fine", ()))
+        return {
+            "num_inducing": points,
+            "rounds": len(self.sent),
+            "bytes_per_client": sum(self.sent),
+        }
+
+    def before_fine_layer(self, rounds: int) -> "Federated":
+        """Return what a run of the exact mode, which takes `rounds`, would have."""
+        shared = {name: value for name, value in self.arrays.items() if not name.endswith("/fine")}
+        return Federated(shared, self.sent[:rounds])
 
 
 def federate(
@@ -53,6 +67,4 @@ def federate(
     if any(metrics["num-rejected"] for metrics in rounds):
         raise RuntimeError("A state's client failed, for the reason logged above.")
     arrays = {name: torch.from_numpy(array.numpy()) for name, array in result.arrays.items()}
-    sent = sum(cast(float, metrics["upload-bytes"]) for metrics in rounds)
-    costs = {"num_inducing": len(arrays["atoms"]), "rounds": len(rounds), "bytes_per_client": sent}
-    return Federated(arrays, costs)
+    return Federated(arrays, [cast(float, metrics["upload-bytes"]) for metrics in rounds])

@@ -14,10 +14,14 @@ from torch import Tensor
 from torch_spahm import gp
 from torch_spahm.experiments._study import track
 from torch_spahm.experiments.noaa import _baselines as baselines
+from torch_spahm.experiments.noaa import _fedavg, _fine_controls
 from torch_spahm.experiments.noaa._federation import Federated, federate
 from torch_spahm.experiments.noaa._scores import Fitted, Prediction, Predictor
-from torch_spahm.experiments.noaa._settings import Settings
+from torch_spahm.experiments.noaa._settings import FINE_METHODS, Settings
 from torch_spahm.experiments.noaa._task import Rows, Split, pool
+from torch_spahm.gp._fine import rounds as fine
+from torch_spahm.gp._fine.layer import FineLayer
+from torch_spahm.gp._points import most_informative
 
 LOCAL_POINTS = 50
 _KMEANS_ROWS = 30_000
@@ -43,8 +47,10 @@ class Trial:
 
     @property
     def fused_size(self) -> int:
-        """How many points the match finds, which is the same in every mode."""
-        run = next(iter(self.federations.values()), None) or self.matched("paper")
+        """How many points the match finds, in any mode but the paper's, which has its own."""
+        run = self.federations.get("fine", self.federations.get("exact")) or self.matched(
+            "posterior"
+        )
         return len(run.arrays["atoms"])
 
     def train_locally(self, size: int) -> list[gp.SparseGP]:
@@ -56,21 +62,41 @@ class Trial:
         return [gp.fit_sparse_gp(s.x, s.y, size, self.seed, **budget) for s in states]
 
     def matched(self, mode: str) -> Federated:
+        if mode == "exact" and not FINE_METHODS.isdisjoint(self.settings.methods):
+            return self.matched("fine").before_fine_layer(self._aggregator(mode).num_rounds)
         if mode not in self.federations:
             self.federations[mode] = self.federate(mode)
         return self.federations[mode]
 
+    @cached_property
+    def fine_uploads(self) -> FineLayer:
+        """The points that the states sent for the fine layer, before they were matched."""
+        arrays, settings = self.matched("fine").arrays, self.settings
+        state = {"_fine_rows": torch.tensor(len(self.pooled_rows), dtype=torch.float64)}
+        asked = {
+            **arrays,
+            **fine.request(fine.POINTS, state, settings.min_rows, settings.fine_points),
+        }
+        states = zip(self.local_models, self.split.train, strict=True)
+        return fine.join(
+            arrays, [gp.GPClient(m, s.x, s.y).reply(fine.POINTS, asked) for m, s in states]
+        )
+
     def federate(self, mode: str, points: Tensor | None = None) -> Federated:
-        aggregator = gp.GPAggregator(
+        aggregator, engine = self._aggregator(mode, points), self.settings.engine
+        return federate(aggregator, self.local_models, self.split.train, engine, self.progress)
+
+    def _aggregator(self, mode: str, points: Tensor | None = None) -> gp.GPAggregator:
+        return gp.GPAggregator(
             mode,
             max_inducing=self.settings.max_inducing,
-            learning_steps=self.settings.learning_steps if mode == "exact" else 0,
+            learning_steps=self.settings.learning_steps if mode in ("exact", "fine") else None,
             learning_rows=self.settings.learning_rows,
+            min_rows=self.settings.min_rows,
+            max_fine_points=self.settings.fine_points,
             points=points,
             seed=self.seed,
         )
-        engine = self.settings.engine
-        return federate(aggregator, self.local_models, self.split.train, engine, self.progress)
 
     def shared_by_all(self, predictor: Predictor, costs: dict[str, float]) -> Fitted:
         return Fitted([predictor] * len(self.split.states), costs)
@@ -80,8 +106,8 @@ def _persistence(trial: Trial) -> Fitted:
     return Fitted([*map(baselines.persistence, trial.split.train)], _costs(0))
 
 
-def _linear(trial: Trial) -> Fitted:
-    return trial.shared_by_all(baselines.linear(trial.pooled_rows), _pooling_costs(trial, 0))
+def _on_pooled_rows(fit: Callable[[Rows], Predictor], trial: Trial) -> Fitted:
+    return trial.shared_by_all(fit(trial.pooled_rows), _pooling_costs(trial, 0))
 
 
 def _local(size: int, trial: Trial) -> Fitted:
@@ -101,7 +127,7 @@ def _fused(mode: str, trial: Trial) -> Fitted:
 
 
 def _personal(trial: Trial) -> Fitted:
-    run = trial.matched("exact")
+    run = trial.matched("fine")
     shared = gp.FusedGP.from_arrays(run.arrays)
     states = track(trial.split.train, "Fitting each state's correction", trial.progress)
     own = (gp.PersonalGP.fit(shared, rows.x, rows.y, seed=trial.seed) for rows in states)
@@ -139,27 +165,61 @@ def _exact_at_random(trial: Trial) -> Fitted:
 
 
 def _exact_at_kmeans(trial: Trial) -> Fitted:
+    return _from_run(trial.federate("exact", _kmeans_points(trial)), trial)
+
+
+def _kmeans_points(trial: Trial) -> Tensor:
     scaler = StandardScaler()
     x = scaler.fit_transform(trial.pooled_rows.x.numpy())
     sample = np.random.default_rng(trial.seed).permutation(x)[:_KMEANS_ROWS]
     centres = KMeans(trial.fused_size, random_state=trial.seed).fit(sample).cluster_centers_
-    points = torch.from_numpy(scaler.inverse_transform(centres))
-    return _from_run(trial.federate("exact", points), trial)
+    return torch.from_numpy(scaler.inverse_transform(centres))
+
+
+def _union_greedy(trial: Trial) -> Fitted:
+    """One round at the most informative of the states' own points, unmatched and unmoved."""
+    fused = gp.FusedGP.from_arrays(trial.matched("posterior").arrays)
+    union = torch.cat([gp.get_inducing_points(model) for model in trial.local_models])
+    kept = most_informative(fused._prior, union, torch.ones(len(union)), len(fused.counts))
+    return _from_run(trial.federate("posterior", union[kept]), trial)
+
+
+def _averaged(trial: Trial) -> Fitted:
+    train, points, rounds = trial.split.train, _kmeans_points(trial), trial.settings.fedavg_rounds
+    predictor, size = _fedavg.fedavg(train, points, rounds, trial.seed)
+    turns = rounds * min(_fedavg.SAMPLED / len(train), 1)
+    return trial.shared_by_all(predictor, _costs(len(points), rounds, turns * size))
+
+
+def _fine_control(reduce: Callable[[FineLayer, int, int], FineLayer], trial: Trial) -> Fitted:
+    run = trial.matched("fine")
+    if count := len(run.arrays.get("atoms/fine", ())):
+        layer = reduce(trial.fine_uploads, count, trial.seed)
+        run = Federated({**run.arrays, **layer.write()}, run.sent)
+    return _from_run(run, trial)
 
 
 FITTERS: Mapping[str, Callable[[Trial], Fitted]] = {
     "persistence": _persistence,
-    "linear": _linear,
+    "linear": partial(_on_pooled_rows, baselines.linear),
     "local-50": partial(_local, LOCAL_POINTS),
     "local-300": partial(_local, 300),
     "spahm": _paper,
     "spahm-posterior": partial(_fused, "posterior"),
     "spahm-exact": partial(_fused, "exact"),
+    "spahm-fine": partial(_fused, "fine"),
     "spahm-personal": _personal,
     "pooled": _pooled,
+    "trees": lambda trial: _on_pooled_rows(partial(baselines.trees, seed=trial.seed), trial),
+    "neighbours": partial(_on_pooled_rows, baselines.neighbours),
     "robust-bcm": _committee,
+    "union-greedy": _union_greedy,
+    "fedavg": _averaged,
     "exact-random": _exact_at_random,
     "exact-kmeans": _exact_at_kmeans,
+    "fine-clustered": partial(_fine_control, _fine_controls.clustered),
+    "fine-thinned": partial(_fine_control, _fine_controls.thinned),
+    "fine-random": partial(_fine_control, _fine_controls.sampled),
 }
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from rich.progress import Progress
 
@@ -15,6 +16,7 @@ from torch_spahm.experiments.noaa._scores import mean_over_states, score_states
 from torch_spahm.experiments.noaa._settings import Settings
 from torch_spahm.experiments.noaa._task import PLACE, Task, make_task, split_task
 from torch_spahm.plots import Figure, plot_fusion_map
+from torch_spahm.plots._day import plot_day
 
 PAPER = {
     "local-50": {"num_inducing": 50, "rmse_self": 5.509, "rmse_usa": 14.565},
@@ -70,7 +72,7 @@ def run_noaa(
 def _repetition(
     task: Task, settings: Settings, title: str, progress: Progress, seed: int
 ) -> Repetition:
-    split = split_task(task, settings.rows, settings.test_rows, seed)
+    split = split_task(task, settings.rows, settings.test_rows, seed, settings.split)
     trial = Trial(split, settings, seed, progress)
     scores, seconds = {}, {}
     by_state: ByState = {}
@@ -86,7 +88,28 @@ def _repetition(
         seconds[method] = round(time.process_time() - started, 2)
         progress.remove_task(step)
     details = {"cpu_seconds": seconds, "states": by_state}
-    return Repetition(scores, details, {"map.png": partial(_draw, task, trial, by_state, title)})
+    plots = {"map.png": partial(_draw, task, trial, by_state, title)}
+    if "fine" in trial.federations:
+        plots["day.png"] = partial(_draw_day, task, trial, "Simulated" in title)
+    return Repetition(scores, details, plots)
+
+
+def _draw_day(task: Task, trial: Trial, is_made_up: bool) -> Figure:
+    """Show the day on which the changes since the day before differ most across the country."""
+    dates, change = task.rows.dates(), (task.rows.y - task.rows.previous).numpy()
+    date = pd.Series(change).groupby(dates).std(ddof=0).idxmax()
+    rows = task.rows.take(np.flatnonzero(dates == date))
+    shown = {"Readings": rows.y.numpy()}
+    for name, mode in (("The shared model", "exact"), ("With the fine layer", "fine")):
+        shown[name] = (
+            gp.FusedGP.from_arrays(trial.matched(mode).arrays).predict(rows.x).mean.numpy()
+        )
+    trained_on = np.count_nonzero(trial.pooled_rows.dates() == date)
+    title = (
+        f"{pd.Timestamp(str(round(float(date)))):%d %B %Y}{', simulated' * is_made_up}: "
+        f"{len(rows):,} stations, of which {trained_on:,} were trained on"
+    )
+    return plot_day(rows.x[:, PLACE].numpy(), rows.previous.numpy(), shown, title)
 
 
 def _draw(task: Task, trial: Trial, by_state: ByState, title: str) -> Figure:

@@ -1,17 +1,30 @@
 """What a run of the study does, and how hard each part trains."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch_spahm.experiments._study import choose_methods
+from torch_spahm.experiments.noaa._task import HoldOut
 
 Engine = Literal["embedded", "ray"]
 
 _BASELINES = ("persistence", "linear", "local-50")
 _ONE_ROUND = ("spahm", "spahm-posterior")
-_MANY_ROUNDS = ("spahm-exact", "spahm-personal")
-_CONTROLS = ("robust-bcm", "exact-random", "exact-kmeans")
-METHODS = (*_BASELINES, "local-300", *_ONE_ROUND, *_MANY_ROUNDS, "pooled", *_CONTROLS)
+_MANY_ROUNDS = ("spahm-exact", "spahm-fine", "spahm-personal")
+_POOLED = ("pooled", "trees", "neighbours")
+_CONTROLS = ("robust-bcm", "union-greedy", "fedavg", "exact-random", "exact-kmeans")
+_FINE_CONTROLS = ("fine-clustered", "fine-thinned", "fine-random")
+METHODS = (
+    *_BASELINES,
+    "local-300",
+    *_ONE_ROUND,
+    *_MANY_ROUNDS,
+    *_POOLED,
+    *_CONTROLS,
+    *_FINE_CONTROLS,
+)
+FINE_METHODS = {"spahm-fine", "spahm-personal", *_FINE_CONTROLS}
+_NEED_YESTERDAY = ("persistence", "neighbours")
 
 
 @dataclass(frozen=True)
@@ -22,8 +35,13 @@ class Settings:
         rows: Training rows in each state, or None for all that are not held out.
         lag: Whether the previous day's temperature is a feature.
         max_inducing: The most fused points. Past it, the most informative are kept.
-        learning_steps: Steps up the pooled bound in the methods that send exact sums.
-        learning_rows: The most rows of a state that those steps read. The last sums read all.
+        learning_steps: Gradient steps up the pooled bound in the methods that send exact sums, or
+            None for three rounds in which the server learns by itself.
+        learning_rows: The most rows of a state that this learning reads. The last sums read all.
+        split: What is held out: any rows, some stations, or the last days.
+        min_rows: The fewest rows that a point of the fine layer stands for.
+        fine_points: The most points in the fine layer.
+        fedavg_rounds: The rounds of federated averaging.
         test_rows: The size of the USA test set, and of the states' own test sets together.
         local_iterations: The L-BFGS budget of each state's model.
         local_search_rows: The most rows that this search sees. The posterior uses them all.
@@ -36,8 +54,12 @@ class Settings:
     lag: bool = True
     engine: Engine = "embedded"
     max_inducing: int = 300
-    learning_steps: int = 50
+    learning_steps: int | None = None
     learning_rows: int = 2000
+    split: HoldOut = "rows"
+    min_rows: int = 3
+    fine_points: int = 50_000
+    fedavg_rounds: int = 100
     test_rows: int = 10_000
     local_iterations: int = 200
     local_search_rows: int = 10_000
@@ -45,21 +67,14 @@ class Settings:
     pooled_search_rows: int = 100_000
 
 
-def noaa_settings(
-    methods: str | None,
-    *,
-    rows: int | None,
-    lag: bool,
-    engine: Engine,
-    max_inducing: int,
-    learning_steps: int,
-) -> Settings:
+def noaa_settings(methods: str | None, *, lag: bool, **options: Any) -> Settings:
     chosen = choose_methods(methods, METHODS, default=(*_BASELINES, *_ONE_ROUND, "robust-bcm"))
-    if not lag and "persistence" not in (methods or "").lower():
-        chosen = [name for name in chosen if name != "persistence"]  # it sees what no other may
-    return Settings(chosen, rows, lag, engine, max_inducing, learning_steps)
+    # Without the lag, these see what no other may, and so run only if they are named.
+    unfair = [name for name in _NEED_YESTERDAY if not lag and name not in (methods or "").lower()]
+    return Settings([name for name in chosen if name not in unfair], lag=lag, **options)
 
 
 def demo_settings(methods: str | None, engine: Engine) -> Settings:
-    chosen = choose_methods(methods, METHODS, default=(*_BASELINES, "spahm"))
-    return Settings(chosen, rows=300, engine=engine, test_rows=3000, local_iterations=60)
+    chosen = choose_methods(methods, METHODS, default=(*_BASELINES, "spahm", "spahm-fine"))
+    budget: dict[str, Any] = {"max_inducing": 60, "test_rows": 2000, "local_iterations": 30}
+    return Settings(chosen, rows=300, engine=engine, **budget)

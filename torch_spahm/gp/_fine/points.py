@@ -30,7 +30,9 @@ def group(points: FineLayer, count: int, min_size: int = 1) -> Tensor:
 
     x, leaves = points.scaled(points.atoms).numpy(force=True), np.zeros(len(points))
     if count > 1:
-        tree = DecisionTreeRegressor(max_leaf_nodes=count, min_samples_leaf=min_size, random_state=0)
+        tree = DecisionTreeRegressor(
+            max_leaf_nodes=count, min_samples_leaf=min_size, random_state=0
+        )
         leaves = tree.fit(x, x, points.rows.numpy(force=True)).apply(x)
     return torch.from_numpy(np.unique(leaves, return_inverse=True)[1]).to(points.atoms.device)
 

@@ -43,7 +43,7 @@ def reply(stage: str, request: Arrays, x: Tensor, residuals: Tensor, coarse: Ten
         found = learn_scales(x, residuals, coarse)._asdict() | {"num_rows": len(x)}
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in found.items()}
     count = min(math.ceil(len(x) * request["points_per_row"]), MAX_ATOMS_PER_CLIENT)
-    rows = _layer(request, [_each_row(x, residuals)])
+    rows = join(request, [_each_row(x, residuals)])
     if len(x) < (min_rows := int(request["min_rows"])):
         own, scatter = rows.take(x.new_zeros(0).long()), x.new_zeros(())
     else:
@@ -91,7 +91,7 @@ def take_scales(state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
 
 def take_points(state: Arrays, replies: Sequence[Arrays], max_points: int, seed: int) -> Aggregate:
     """Match the points in the kernel's metric, and average the copies."""
-    local, sizes = _layer(state, replies), [len(reply["atoms"]) for reply in replies]
+    local, sizes = join(state, replies), [len(reply["atoms"]) for reply in replies]
     if not len(local):
         return Aggregate({**state, **local.write()}, local.rows.long().split(sizes))
     # Points are copies within their own rows' spread, or where noise hides the difference.
@@ -112,17 +112,18 @@ def own_layer(
     own = _each_row(x.clone(), residuals)
     if shared is None:
         kernel = kernel_of(scales.agree([learn_scales(x, residuals, coarse)]), x)
-        return _layer(kernel, [own]) if kernel else None
+        return join(kernel, [own]) if kernel else None
     # A point that is nearer to these rows than to any other point was most likely made of them.
     to_rows = KDTree(shared.scaled(x).numpy(force=True)).query(shared.tree.data)[0]
     is_others = to_rows > shared.tree.query(shared.tree.data, [2])[0][:, 0]
-    return _layer(shared.write(), [own, vars(shared.take(x.new_tensor(is_others).bool()))])
+    return join(shared.write(), [own, vars(shared.take(x.new_tensor(is_others).bool()))])
 
 
 def _each_row(x: Tensor, residuals: Tensor) -> Arrays:
     return {"atoms": x, "values": residuals, "rows": torch.ones_like(residuals)}
 
 
-def _layer(kernel: Arrays, parts: Sequence[Arrays]) -> FineLayer:
+def join(kernel: Arrays, parts: Sequence[Arrays]) -> FineLayer:
+    """Put the points of all the `parts` under the lengthscales and the share in `kernel`."""
     joined = {name: torch.cat([part[name] for part in parts]) for name in BY_POINT}
     return FineLayer(**joined, lengthscales=kernel["lengthscales/fine"], share=kernel["share/fine"])
