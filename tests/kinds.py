@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
+import torch
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from sklearn.cluster import KMeans
 from sklearn.decomposition import LatentDirichletAllocation
 from sklearn.mixture import GaussianMixture
@@ -39,6 +41,17 @@ def gp_clients():
         gp.GPClient(m.SGPR(*m.rows(a, b, seed=j), m.grid(a + 0.3, b - 0.3, 3) + j / 100))
         for j, (a, b) in enumerate(spans)
     ]
+
+
+@cache
+def settled_clients():
+    """With nothing but q left to learn, refinement ends in one place whoever answers when."""
+    clients = []
+    for j, (a, b) in enumerate([(0, 2), (0, 2), (2, 4)]):
+        noise = FixedNoiseGaussianLikelihood(torch.full((60,), m.NOISE).double())
+        model = m.SGPR(*m.rows(a, b, seed=j), m.grid(a + 0.3, b - 0.3, 3), likelihood=noise)
+        clients.append(gp.GPClient(model.requires_grad_(False)))
+    return clients
 
 
 def gp_moments(model):
@@ -76,10 +89,10 @@ def mixture(name, estimator, rounds):
     return Kind(name, aggregator, clients, mixtures.FusedMixture, lambda e: e.score(CENTRES))
 
 
-def sparse_gp(mode, **options):
+def sparse_gp(mode, clients=gp_clients, name=None, **options):
     options = {"family": Gaussian(noise_variance=0.01), **options}
     aggregator = partial(gp.GPAggregator, mode, **options)
-    return Kind(f"gp-{mode}", aggregator, gp_clients, gp.FusedGP, gp_moments)
+    return Kind(f"gp-{name or mode}", aggregator, clients, gp.FusedGP, gp_moments)
 
 
 def topic_shares(model):
@@ -89,6 +102,8 @@ def topic_shares(model):
 KINDS = [
     sparse_gp("posterior"),
     sparse_gp("exact", learning_steps=1),
+    sparse_gp("exact", refinement_rounds=1, name="exact-refined"),
+    sparse_gp("refine", settled_clients, refinement_rounds=2),
     mixture("k-means", KMeans, 0),
     mixture("gaussian-mixture", GaussianMixture, 2),
     Kind("lda", topics.LDAAggregator, lda_clients, topics.FusedLDA, topic_shares),

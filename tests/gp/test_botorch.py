@@ -1,5 +1,6 @@
 import pytest
 import torch
+from gpytorch.kernels import InducingPointKernel
 
 from tests.gp import models as m
 from tests.gp.models import assert_close, grid, moments, snapshot
@@ -72,3 +73,21 @@ def test_transforms_that_are_not_affine_are_refused(name, transform):
     with pytest.raises(gp.UnsupportedModelError, match=type(transform()).__name__):
         gp.set_inducing_points(model, X)
     assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("mode", ["posterior", "exact"])
+def test_a_single_task_gp_with_an_inducing_point_kernel(mode, training):
+    def sgpr(low, high):
+        (x, y), noise = m.rows(low, high), m.gaussian(0.08)
+        kernel = InducingPointKernel(m.rbf(0.8 / (high - low)), grid(0, 1, 8), noise)
+        options = {"covar_module": kernel, "input_transform": transforms.Normalize(1)}
+        model = botorch.models.SingleTaskGP(10 * x, 100 * y[:, None], likelihood=noise, **options)
+        return model.train(training)
+
+    model = sgpr(0, 2.5)
+    fused = gp.fuse_models([model, sgpr(2.5, 6)], mode=mode)
+    assert_close(fused.predict(X).mean, 100 * m.curve(X / 10), 25)
+    fused.apply_to(model)
+    assert_close(predict(model), moments(fused.predict(X)), 0.01)
+    assert_close(gp.get_inducing_values(model), fused.predict(fused.inducing_points).mean, 0.01)

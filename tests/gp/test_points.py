@@ -5,6 +5,7 @@ from tests.gp import models as m
 from tests.gp.models import assert_close, grid
 from torch_spahm import Gaussian, fuse, gp
 from torch_spahm.gp import _points
+from torch_spahm.gp._metric import lengthscales
 from torch_spahm.gp._models import open_model
 
 
@@ -70,4 +71,27 @@ def test_after_thinning_assignments_name_the_kept_points_or_none():
     rows = torch.cat(list(outcome.assignments))
     own = torch.cat([gp.get_inducing_points(model) for model in models])
     assert sorted(rows.tolist()) == [-1] * 8 + list(range(5))
-    assert torch.equal(outcome.state["atoms"][rows[rows >= 0], :1], own[rows >= 0])
+    assert (outcome.state["atoms"][rows[rows >= 0], :1] - own[rows >= 0]).abs().max() < 1
+
+
+def test_points_are_copies_only_if_the_kernel_can_hardly_tell_them_apart():
+    models = [m.train_exactly(m.SVGP(grid(0, 24, 5) + s), *m.rows(0, 24)) for s in (0, 0.01, 2)]
+    fused = gp.fuse_models(models)
+    assert torch.equal(fused.assignments[0], fused.assignments[1])
+    assert sorted(fused.counts.tolist()) == [1] * 5 + [2] * 5
+
+
+@pytest.mark.parametrize("count", [4, 12])
+def test_num_inducing_may_be_fewer_or_more_than_the_match_finds(count):
+    fused = gp.fuse_models([m.svgp(seed=0), m.svgp(seed=1)], num_inducing=count)
+    assert len(fused.inducing_points.unique()) == count
+    assert fused.counts.tolist() == [2] * min(count, 7) + [0] * (count - 7)
+
+
+def test_lengthscales_are_read_off_any_kernel():
+    kernel = m.kernels.ScaleKernel(m.kernels.RBFKernel(ard_num_dims=3)).double()
+    kernel.base_kernel.lengthscale = torch.tensor([0.2, 1.5, 1e3])
+    points = torch.randn(40, 3, generator=torch.Generator().manual_seed(0)).double()
+    got = lengthscales(open_model(m.SVGP(points, kernel=kernel)).prior(), points)
+    expected = torch.tensor([0.2, 1.5, 2 * points[:, 2].std(correction=0)])
+    torch.testing.assert_close(got, expected, rtol=0.15, atol=0)

@@ -40,7 +40,9 @@ def pooled_sgpr(result):
 
 def test_exact_equals_gpytorchs_sgpr_on_the_pooled_rows(monkeypatch):
     monkeypatch.setattr(_sums, "CHUNK", 17)
-    result = gp.run_rounds(gp.GPAggregator("exact"), [client(j) for j in range(3)])
+    result = gp.run_rounds(
+        gp.GPAggregator("exact", refinement_rounds=1), [client(j) for j in range(3)]
+    )
     got, pooled = gp.FusedGP.from_arrays(result).predict(X), pooled_sgpr(result).eval()
     with gpytorch.settings.sgpr_diagonal_correction(False):
         expected = pooled(X)
@@ -119,7 +121,9 @@ def test_a_personal_model_is_corrected_at_home_and_shared_abroad(tmp_path):
     x, y = m.rows(0, 2, 200)
     home, far = grid(0.1, 1.9, 20), grid(5, 6, 5)
     own = gp.GPClient(m.SGPR(x, y + 0.4 * torch.sin(9 * x[:, 0]), grid(0, 2, 3)))
-    result = gp.run_rounds(gp.GPAggregator("personal"), [own, client(1), client(2)])
+    result = gp.run_rounds(
+        gp.GPAggregator("personal", learning_steps=0), [own, client(1), client(2)]
+    )
     own.predictor(result).save(tmp_path / "personal")
     personal = gp.PersonalGP.load(tmp_path / "personal")
     truth = m.curve(home) + 0.4 * torch.sin(9 * home[:, 0])
@@ -135,13 +139,14 @@ def test_a_version_1_personal_file_still_loads_and_moves_to_a_device(device):
     assert_close(moved.cpu(), loaded.predict(X).mean, 1e-8)
 
 
-@pytest.mark.parametrize("stage", ["match", "sums", "gradient"])
+@pytest.mark.parametrize("stage", ["match", "refine", "sums", "gradient"])
 def test_check_rejects_any_missing_misshapen_or_impossible_array(stage):
-    aggregator = gp.GPAggregator("exact", learning_steps=1)
+    aggregator = gp.GPAggregator("exact", learning_steps=None if stage == "refine" else 1)
     state, (reply, *_) = state_before(stage, aggregator)
     aggregator.check(stage, state, reply)
     for name, value in reply.items():
         faults = [{k: v for k, v in reply.items() if k != name}]
+        faults *= name not in ("limits", "likelihood")  # which an older client does not send
         faults.append({**reply, name: torch.cat([value.reshape(-1)] * 2)})
         if name in ("blueprint", "noise", "precision_root", "gram", "misfit", "num_rows"):
             faults.append({**reply, name: -value})

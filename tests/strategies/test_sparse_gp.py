@@ -38,13 +38,13 @@ def test_the_tutorial_runs(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "federated_curve.png").exists()
 
 
-@pytest.mark.parametrize("mode", ["posterior", "exact"])
+@pytest.mark.parametrize("mode", ["posterior", "exact", "refine"])
 def test_the_app_learns_the_whole_curve(mode, monkeypatch):
     monkeypatch.syspath_prepend(APP)
     config = tomllib.loads((APP / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
     apps = [importlib.import_module(f"sparse_gp.{side}_app").app for side in ("server", "client")]
-    result = simulate(*apps, 2, run_config=config | {"mode": mode})
-    metrics = result.evaluate_metrics_clientapp[2 if mode == "exact" else 1]
+    result = simulate(*apps, 2, run_config=config | {"mode": mode, "refinement-rounds": 1})
+    metrics = result.evaluate_metrics_clientapp[{"posterior": 1, "refine": 2, "exact": 3}[mode]]
     assert metrics["num-accepted"] == 2
     assert metrics["rmse"] < 0.15  # the noise alone gives 0.1
 
@@ -97,7 +97,7 @@ def test_a_later_majority_of_another_architecture_cannot_oust_the_first(sites, c
 
 def test_a_run_too_short_for_its_aggregator_says_so(sites, caplog):
     app = client_app(lambda context, _: gp.GPClient(*sites[context.node_config["partition-id"]]))
-    strategy = SPAHMStrategy(aggregator=gp.GPAggregator("exact"))
+    strategy = SPAHMStrategy(aggregator=gp.GPAggregator("exact", learning_steps=0))
     assert list(simulate(strategy, app, 4).train_metrics_clientapp) == [1, 2]
     assert not caplog.records
     simulate(strategy, app, 4, num_rounds=1)

@@ -63,8 +63,9 @@ def noaa(
         int, Option(min=1, metavar="N", help="The most fused points; the most informative stay.")
     ] = 300,
     learning_steps: Annotated[
-        int, Option(min=0, metavar="N", help="Steps of joint training after the exact sums.")
-    ] = 50,
+        int | None,
+        Option(min=0, metavar="N", help="Learn by N gradient steps, of two rounds each, instead."),
+    ] = None,
     engine: Engine = "embedded",
     seed: Seed = 0,
     repeats: Repeats = 1,

@@ -13,7 +13,7 @@ from torch_spahm.errors import InputError
 from torch_spahm.families import Family
 from torch_spahm.gp import _exact, _messages, _refine
 from torch_spahm.gp._agreement import common_description
-from torch_spahm.gp._factors import median
+from torch_spahm.gp._factors import median, widened
 from torch_spahm.gp._fused import ABOUT, FusedGP, check_prior, prior_of, read_fused, write_fused
 from torch_spahm.gp._match import Matched, Search, kernel_family
 from torch_spahm.gp._messages import GRADIENT, MODES, REFINE, SUMS, Layout, on_device, write_prior
@@ -240,7 +240,10 @@ class GPAggregator(Aggregator):
         else:
             search = Search.of(uploads, prior)
             matched, basis = self._place_points(uploads, search, prior)
-            fused = FusedGP(search.posterior(basis), noise)
+            posterior = search.posterior(basis)
+            if self.mode == "posterior":
+                posterior = widened(posterior, search.factors)
+            fused = FusedGP(posterior, noise)
             state = write_fused(fused) | self._begin(fused, search, noises)
         state |= {**self.request(MATCH, {}), **about, "counts": matched.counts}
         return Aggregate(state, [matched.assignments[order.index(j)] for j in range(len(order))])
@@ -259,9 +262,13 @@ class GPAggregator(Aggregator):
         matched = self._matched(uploads, prior, family)
         points = enlarged(prior, matched.atoms[:, : prior.width], own, self.num_inducing or 0)
         added = matched.counts.new_zeros(len(points) - len(matched.counts))
-        matched, basis = matched._replace(counts=torch.cat([matched.counts, added])), Basis(prior, points)
+        matched, basis = (
+            matched._replace(counts=torch.cat([matched.counts, added])),
+            Basis(prior, points),
+        )
         # Only a point that was dropped or averaged leaves anything to gain by moving the others.
-        return matched, search.basis(basis) if len(points) < len(own) else basis
+        moves = len(points) < len(own) and not self.refinement_rounds  # refinement does it better
+        return matched, search.basis(basis) if moves else basis
 
     def _matched(self, uploads: Sequence[Arrays], prior: Prior, family: Family | None) -> Matched:
         atoms = [upload["atoms"] for upload in uploads]
@@ -283,7 +290,7 @@ class GPAggregator(Aggregator):
 
     def _refine(self, state: Arrays, replies: Sequence[Arrays]) -> Arrays:
         prior, is_last = self._prior_of(state), state["_refined"] + 1 == self.refinement_rounds
-        damped = not self._ends_with_sums and "noise" not in state
+        damped = not ("noise" in state or "known_noise" in state)
         moves = self._ends_with_sums or not is_last
         state = _refine.take_factors(state, prior, replies, moves, damped)
         if not (is_last and self._ends_with_sums):

@@ -15,12 +15,7 @@ from torch_spahm.gp._fused import ABOUT
 
 def common_description(uploads: Sequence[Arrays], reads_rows: bool) -> dict[str, Tensor]:
     """Return what the fused GP keeps of the uploads, or name a client that differs from most."""
-    named = {j: unpack_words(u, "feature_names") for j, u in enumerate(uploads) if _has_names(u)}
-    for client, usual, got in _odd_ones({j: str(names) for j, names in named.items()}):
-        raise InputError(
-            f"Client {client}: expected the columns {usual} like the other clients, got {got}. "
-            "Train every model on the same columns, in the same order."
-        )
+    require_same_columns(uploads)
     known = {j: str("known_noise" in upload) for j, upload in enumerate(uploads) if reads_rows}
     for client, _, _ in _odd_ones(known):
         raise InputError(
@@ -32,8 +27,14 @@ def common_description(uploads: Sequence[Arrays], reads_rows: bool) -> dict[str,
     return {name: upload[name] for upload in uploads for name in ABOUT if name in upload}
 
 
-def _has_names(upload: Arrays) -> bool:
-    return "feature_names" in upload
+def require_same_columns(uploads: Sequence[Arrays]) -> None:
+    named = {j: upload for j, upload in enumerate(uploads) if "feature_names" in upload}
+    names = {j: str(unpack_words(upload, "feature_names")) for j, upload in named.items()}
+    for client, usual, got in _odd_ones(names):
+        raise InputError(
+            f"Client {client}: expected the columns {usual} like the other clients, got {got}. "
+            "Give every client the same columns, in the same order."
+        )
 
 
 def _odd_ones(values: dict[int, str]) -> Iterator[tuple[int, str, str]]:

@@ -100,7 +100,6 @@ class GPClient:
 
     def _upload(self, mode: str) -> Arrays:
         view, kept = self._view, _upload.kept_own(self._view)
-        view.prior()  # refuses a model that has diverged
         if not view.is_trained:
             raise InputError("Expected a trained model, got one that has never been called.")
         if mode in ("exact", "personal"):

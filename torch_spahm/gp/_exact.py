@@ -2,9 +2,6 @@
 
 A position is one vector: the hyperparameters, then the points. The public part of the state is
 always the best position so far, so a run may stop after any round.
-
-The ascent is Rprop (Riedmiller and Braun 1993). Each step costs two rounds, and the coordinates'
-curvatures differ widely; Rprop needs no line search and finds each coordinate's own step length.
 """
 
 from collections.abc import Sequence
@@ -17,11 +14,9 @@ from torch_spahm.gp._fused import FusedGP, write_fused
 from torch_spahm.gp._messages import GRADIENT, SUMS
 from torch_spahm.gp._posterior import Basis
 from torch_spahm.gp._prior import Prior
-from torch_spahm.gp._search import position_of
+from torch_spahm.gp._search import Rprop, position_of
 from torch_spahm.gp._sums import Sums
 
-_FIRST_STEP, _LONGEST_STEP = 0.1, 0.5
-_GROW, _SHRINK = 1.2, 0.7  # the usual 0.5 slows the points down too soon
 _LATEST = "_latest/"
 
 
@@ -33,8 +28,7 @@ def begin(basis: Basis, scale: Tensor, move_points: bool) -> Arrays:
     return {
         "_position": position_of(basis),
         "_scale": scale,
-        "_step": torch.full_like(scale, _FIRST_STEP),
-        "_direction": torch.zeros_like(scale),
+        **_write(Rprop.begin(scale)),
         "_rounds": torch.tensor(0),
     }
 
@@ -73,19 +67,17 @@ def take_sums(state: Arrays, prior: Prior, sums: Sums) -> Arrays:
 
 
 def take_gradients(state: Arrays, gradients: Sequence[Tensor]) -> Arrays:
-    """Take one step. A coordinate that has overshot rests, and then moves by less."""
-    direction = torch.stack(list(gradients)).sum(0).sign()
-    agreement = direction * state["_direction"]
-    step = torch.where(agreement > 0, state["_step"] * _GROW, state["_step"])
-    step = torch.where(agreement < 0, step * _SHRINK, step).clamp_max(_LONGEST_STEP)
-    direction = direction * (agreement >= 0)
+    steps = Rprop(state["_step"], state["_direction"]).after(torch.stack(list(gradients)).sum(0))
     return {
         **state,
-        "_position": state["_position"] + direction * step * state["_scale"],
-        "_step": step,
-        "_direction": direction,
+        **_write(steps),
+        "_position": state["_position"] + steps.move * state["_scale"],
         "_rounds": state["_rounds"] + 1,
     }
+
+
+def _write(steps: Rprop) -> Arrays:
+    return {"_step": steps.step, "_direction": steps.direction}
 
 
 def _position(state: Arrays) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,13 @@
 """What a trained model has learned from its rows, in a form that any prior can be given."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from torch_spahm.gp._linalg import block_diagonal, diagonal, eye_like, solve_lower, times
+from torch_spahm.gp._linalg import block_diagonal, cholesky, diagonal, eye_like, solve_lower, times
 from torch_spahm.gp._posterior import Basis, Posterior
 from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._sums import Sums, total
@@ -15,7 +16,8 @@ _STACK = 256
 _NEGLIGIBLE = 1e-14
 
 
-class Factor(NamedTuple):
+@dataclass(frozen=True)
+class Factor:
     """A Gaussian likelihood on f(points): N(targets | rootᵀ·f(points), I).
 
     `points` is (M, D) or (*tasks, M, D), `targets` (*tasks, M), and `root` (*tasks, M, M) is a
@@ -75,10 +77,14 @@ class Factor(NamedTuple):
         scale = torch.as_tensor(weight).to(self.root).sqrt()[..., None]
         return Factor(self.points, self.root * scale[..., None], self.targets * scale)
 
+    @cached_property
+    def precision(self) -> Tensor:
+        return self.root @ self.root.mT
+
     def sums(self, basis: Basis) -> Sums:
         prior, root = basis.prior, self.root
         residual = self.targets - times(root.mT, prior.mean(self.points))
-        variance = (root * (prior.covariance(self.points) @ root)).sum((-2, -1))
+        variance = (self.precision * prior.covariance(self.points)).sum((-2, -1))
         return Sums.of(basis.features(self.points) @ root, residual, variance)
 
 
@@ -89,6 +95,28 @@ def condition(basis: Basis, factors: Sequence[Factor]) -> tuple[Posterior, Tenso
     with torch.no_grad():
         posterior = sums.posterior(basis, unit)
     return posterior, sums.bound(posterior, unit)
+
+
+def widened(posterior: Posterior, factors: Sequence[Factor]) -> Posterior:
+    """Add to q's covariance the error that does not average out over many clients.
+
+    A client with few points fits to them whatever lies between them too. If P projects v onto
+    what its points can express, and its rows have the Gram matrix G, that adds P·G·(I − P)·v to
+    its sums. Clients with like points make the same mistake. G is taken to be the clients' mean.
+    """
+    basis, eye = posterior.basis, eye_like(posterior.root)
+    inverse = solve_lower(posterior.root, eye)
+    gram = (inverse.mT @ inverse - eye) / len(factors)
+    whole, kept = torch.zeros_like(gram), torch.zeros_like(gram)
+    for factor in factors:
+        own = Basis(basis.prior, factor.points)
+        span = solve_lower(own.lower, basis.features(factor.points).mT)  # P = spanᵀ·span
+        seen = span @ gram
+        whole += span.mT @ seen
+        kept += span.mT @ (seen @ span.mT @ span)
+    error = torch.linalg.solve(eye + kept, whole - kept)
+    root = cholesky(posterior.root @ posterior.root.mT + error @ error.mT)
+    return Posterior(basis, posterior.mean, root)
 
 
 def merged(basis: Basis, factors: Sequence[Factor]) -> Factor:
@@ -107,7 +135,7 @@ def stacked(factors: Sequence[Factor]) -> list[Factor]:
         groups[-1].append(factor)
 
     def join(group: list[Factor]) -> Factor:
-        points, roots, targets = zip(*group, strict=True)
+        points, roots, targets = zip(*((f.points, f.root, f.targets) for f in group), strict=True)
         batch = torch.broadcast_shapes(*(each.shape[:-2] for each in points))
         listed = torch.cat([each.expand(*batch, -1, -1) for each in points], dim=-2)
         return Factor(listed, block_diagonal(roots), torch.cat(targets, dim=-1))

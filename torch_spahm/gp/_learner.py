@@ -10,9 +10,12 @@ from scipy.spatial import KDTree
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from torch_spahm._arrays import pack_words
 from torch_spahm._checks import require_count
 from torch_spahm._optimize import minimize
+from torch_spahm.gp._fused import FusedGP
 from torch_spahm.gp._jitter import store_jitter
+from torch_spahm.gp._models import open_model
 from torch_spahm.gp._rbf_bound import (
     JITTER,
     Parameters,
@@ -20,10 +23,12 @@ from torch_spahm.gp._rbf_bound import (
     correlation,
     inverse_root,
 )
-from torch_spahm.gp._rows import as_inputs, as_rows
+from torch_spahm.gp._rows import as_inputs, as_rows, column_names
 
 _ROWS_PER_START = 5
 _CHUNK = 4096
+_START_NOISE = 0.3
+_PRIOR_DEVIATION = np.log(10)  # of a standardised hyperparameter's logarithm: a factor of ten
 
 
 class SparseGP(gpytorch.models.ApproximateGP):
@@ -32,7 +37,7 @@ class SparseGP(gpytorch.models.ApproximateGP):
     It holds its Gaussian `likelihood` and no training rows. `fit_sparse_gp` returns a trained one.
 
     Args:
-        inducing_points: (M, D).
+        inducing_points: (M, D). A data frame's column names are kept.
     """
 
     def __init__(self, inducing_points: Any) -> None:
@@ -48,9 +53,22 @@ class SparseGP(gpytorch.models.ApproximateGP):
         )
         self.to(points)
         store_jitter(self.variational_strategy, 1e-6)
+        open_model(self).feature_names = column_names(inducing_points)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        """The columns of the inputs, if it was trained on a data frame."""
+        return open_model(self).feature_names
+
+    def predict(self, x: Any, *, observation_noise: bool = False) -> MultivariateNormal:
+        """Return the posterior at `x` (N, D), as `FusedGP.predict` does, in either mode."""
+        view = open_model(self)
+        about = {"feature_names": pack_words(names)} if (names := view.feature_names) else {}
+        own = FusedGP(view.posterior(), view.noise, about=about)
+        return own.predict(x, observation_noise=observation_noise)
 
 
 def fit_sparse_gp(
@@ -69,7 +87,7 @@ def fit_sparse_gp(
     The work is done on the CPU, and the model is put on the device of x.
 
     Args:
-        x: Inputs, (N, D).
+        x: Inputs, (N, D). A data frame's column names are kept.
         y: Targets, (N,).
         num_inducing: How many inducing points, or as many as there are distinct inputs if fewer.
         seed: For the starting points and the subsample.
@@ -80,7 +98,7 @@ def fit_sparse_gp(
     require_count(num_inducing, "num_inducing")
     require_count(max_iterations, "max_iterations")
     require_count(max_rows, "max_rows")
-    x, y = as_rows(x, y)
+    names, (x, y) = column_names(x), as_rows(x, y)
     inputs, x_centre, x_scale = _standardize(x.cpu().numpy())
     targets, y_centre, y_scale = _standardize(y.cpu().numpy())
     random = np.random.default_rng(seed)
@@ -105,6 +123,7 @@ def fit_sparse_gp(
         variational_mean=torch.tensor(mean), chol_variational_covar=torch.tensor(root)
     )
     strategy.variational_params_initialized.fill_(1)
+    open_model(model).feature_names = names
     return model.to(x.device).eval()
 
 
@@ -140,9 +159,15 @@ def _maximize_bound(
         z, lengthscale, rest = np.split(vector * stretch, [points.size, points.size + width])
         return Parameters(z.reshape(points.shape), lengthscale, *rest)
 
+    usual = pack(Parameters(0 * points, np.zeros(width), 0.0, np.log(_START_NOISE), 0.0))
+    is_logarithm = pack(Parameters(0 * points, np.ones(width), 1.0, 1.0, 0.0))
+
     def loss(vector: np.ndarray) -> tuple[float, np.ndarray]:
         bound, gradient = bound_and_gradient(unpack(vector), x, y)
-        return -bound / len(x), -pack(gradient) * stretch / len(x)
+        # A handful of rows fit no signal or no noise best, and a weak prior rules both out.
+        pull = (vector - usual) * is_logarithm / _PRIOR_DEVIATION**2
+        value = bound - pull @ (vector - usual) / 2
+        return -value / len(x), (pull - pack(gradient) * stretch) / len(x)
 
     # Along a feature that hardly matters, unbounded points drift far from the rows they stand for.
     low, high = (np.broadcast_to(edge, points.shape) for edge in (x.min(0) - 0.1, x.max(0) + 0.1))
@@ -150,7 +175,7 @@ def _maximize_bound(
     upper = Parameters(high, np.full(width, np.log(1e3)), np.log(1e2), np.log(1e1), 10.0)
     # Start where neighbouring points are well correlated, whatever their number and dimension.
     spacing = np.median(KDTree(points).query(points, k=2)[0][:, 1]) if len(points) > 1 else 1.0
-    start = Parameters(points, np.full(width, np.log(2 * spacing)), 0.0, np.log(0.3), 0.0)
+    start = Parameters(points, np.full(width, np.log(2 * spacing)), 0.0, np.log(_START_NOISE), 0.0)
     first, least, most = (pack(each) / stretch for each in (start, lower, upper))
     options = {"maxiter": max_iterations, "maxcor": 20, "ftol": 1e-8, "gtol": 1e-7}
     return unpack(minimize(loss, [first], least, most, **options)[0])

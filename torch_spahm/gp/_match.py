@@ -13,7 +13,7 @@ from torch_spahm.families import Family, Gaussian
 from torch_spahm.fusion import Fusion
 from torch_spahm.gp._factors import Factor, condition, median, merged, stacked
 from torch_spahm.gp._messages import Layout, read_factor
-from torch_spahm.gp._metric import lengthscales
+from torch_spahm.gp._metric import lengthscales, log_spreads
 from torch_spahm.gp._points import enlarged, member_means, most_informative
 from torch_spahm.gp._posterior import Basis, Posterior
 from torch_spahm.gp._prior import Prior
@@ -27,6 +27,8 @@ from torch_spahm.gp._search import (
 
 _SEARCH_CLIENTS = 64
 _SEARCH_POINTS = 200
+_SEARCH_EVALUATIONS = 20
+_MOVE_EVALUATIONS = 100
 _MOST_PSEUDO_ROWS = 4000
 _USUAL_RATIO = 10  # by which prior variances may differ among clients of one scale
 _COPY_NOISE = 0.1  # of a lengthscale
@@ -97,15 +99,16 @@ class Search(NamedTuple):
 
     def prior(self, like: Prior, points: Tensor) -> Prior:
         """Learn the hyperparameters alone, from a sample of the clients and of `points`."""
-        starts = likely_starts(like, points, self.hyperparameters)
+        starts = likely_starts(self.hyperparameters)
         if len(points) > _SEARCH_POINTS:
             each = torch.ones(len(points), device=points.device)
-            points = points[most_informative(like.at(starts[1]), points, each, _SEARCH_POINTS)]
+            points = points[most_informative(like.at(starts[0]), points, each, _SEARCH_POINTS)]
         flat = points.reshape(-1)
         scale = torch.cat([hyperparameter_scale(like, self.hyperparameters), torch.ones_like(flat)])
-        box = torch.cat([self._box(like, starts), flat.expand(2, -1)], dim=1)
+        box = torch.cat([self._box(like), flat.expand(2, -1)], dim=1)
         factors = self.factors[:: -(-len(self.factors) // _SEARCH_CLIENTS)]
-        return ascend(like, [torch.cat([s, flat]) for s in starts], factors, scale, box).prior
+        positions = [torch.cat([start, flat]) for start in starts]
+        return ascend(like, positions, factors, scale, box, evaluations=_SEARCH_EVALUATIONS).prior
 
     def basis(self, start: Basis) -> Basis:
         """Learn the hyperparameters and move the points, within the span of the clients'."""
@@ -114,17 +117,33 @@ class Search(NamedTuple):
             rich = enlarged(prior, start.points, candidates, 2 * len(start.points))
             factors = [merged(Basis(prior, rich), factors)]
         span = torch.stack(torch.cat([candidates, start.points]).aminmax(dim=0))
-        box = [self._box(prior, prior.hyperparameters[None]), span.repeat(1, len(start.points))]
+        box = [self._box(prior), span.repeat(1, len(start.points))]
         scale = torch.cat([hyperparameter_scale(prior, self.hyperparameters), point_scale(start)])
-        return ascend(prior, [position_of(start)], factors, scale, torch.cat(box, dim=1))
+        return ascend(
+            prior,
+            [position_of(start)],
+            factors,
+            scale,
+            torch.cat(box, dim=1),
+            None,
+            _MOVE_EVALUATIONS,
+        )
 
-    def _box(self, prior: Prior, starts: Tensor) -> Tensor:
-        """Allow one natural step beyond the clients' own values and the `starts`."""
-        own = self.hyperparameters
-        low, high = torch.cat([own, starts]).aminmax(dim=0)
-        step = hyperparameter_scale(prior, own)
-        box = torch.stack([low - step, high + step]).clamp(*self.limits)
-        return torch.where((own == own[0]).all(0), own[0], box)
+    def _box(self, prior: Prior) -> Tensor:
+        """Stay within the clients' own values, and within the middle half of their scales.
+
+        A factor holds nothing of how the function varies between its points. So the factors alone
+        say less about a lengthscale than did the rows, from which the clients learned theirs.
+        The exception is a feature of which each client sees only a part, such as latitude. Its
+        lengthscale may be shorter than theirs by as much as their spread is than the whole.
+        """
+        ordered = self.hyperparameters.sort(dim=0).values
+        quarter = len(ordered) // 4
+        box = torch.where(prior.is_logarithm, ordered[[quarter, -1 - quarter]], ordered[[0, -1]])
+        own = [log_spreads(prior, f.points.reshape(-1, prior.width)) for f in self.factors]
+        unseen = (log_spreads(prior, self.points) - median(torch.stack(own))).nan_to_num(0, 0, 0)
+        box[0] -= unseen.clamp_min(0) * (ordered[0] < ordered[-1])
+        return box.clamp(*self.limits)
 
 
 def _weights(uploads: Sequence[Arrays], prior: Prior) -> Tensor:

@@ -1,5 +1,7 @@
 """How far apart two inputs are, to a kernel."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -34,17 +36,23 @@ def lengthscales(prior: Prior, points: Tensor) -> Tensor:
 
 
 def shortened(prior: Prior, points: Tensor, most: float) -> Tensor:
-    """Return the hyperparameters, with no lengthscale over `most` standard deviations of `points`.
+    """Return the hyperparameters, with no lengthscale over `most` deviations of `points` (L, D)."""
+    cap = log_spreads(prior, points) + math.log(most)
+    return torch.where(cap.isfinite(), prior.hyperparameters.minimum(cap), prior.hyperparameters)
 
-    A custom prior's are left alone, since its kernel may not act on the inputs themselves.
+
+def log_spreads(prior: Prior, points: Tensor) -> Tensor:
+    """Lay out the logarithms of the features' standard deviations as hyperparameters, (P,).
+
+    Each goes where its feature's lengthscale is, and the rest are NaN. So are all of a custom
+    prior's, since its kernel may not act on the inputs themselves.
     """
-    hyperparameters = prior.hyperparameters
+    found = torch.full_like(prior.hyperparameters, torch.nan)
     if "custom" in prior.blueprint:
-        return hyperparameters
+        return found
     spread = prior.units.inward(points).std(0, correction=0)
-    for slot, value in split(hyperparameters, prior.slots):
+    for slot, value in split(found, prior.slots):
         if slot.name == "raw_lengthscale" and not hasattr(slot.module, "raw_period_length"):
             own = spread if slot.module.active_dims is None else spread[slot.module.active_dims]
-            own = own if value.shape[-1] > 1 else own.norm()
-            value.copy_(torch.where(own > 0, value.minimum((most * own).log()), value))
-    return hyperparameters
+            value.copy_((own if value.shape[-1] > 1 else own.norm()).log())
+    return found

@@ -60,7 +60,9 @@ def most_informative(
     weights = counts[probes].to(points.dtype).sqrt()
     shared = prior.covariance(points, points[probes]).reshape(len(variance), len(points), -1)
     shared, remaining = shared.clone(), variance.clone()
-    known = variance[:, None][:, :0] if known is None else known.reshape(len(scale), -1, len(points))
+    known = (
+        variance[:, None][:, :0] if known is None else known.reshape(len(scale), -1, len(points))
+    )
     shared -= known.mT @ known[..., probes]
     shared *= weights
     remaining = (remaining - known.square().sum(1)).clamp_min(0)

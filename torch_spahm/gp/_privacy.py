@@ -34,7 +34,9 @@ def warn_of_raw_rows(points: Tensor, x: Tensor) -> None:
         _, first, second = _nearest(x[:: -(-len(x) // _REFERENCE_ROWS)], x, 3).T
         nearest, following = _nearest(points, x, 2).T
         # Far from all the rows, the nearest of them gives nothing away.
-        close = (nearest / following < (first / second).quantile(_RARE)) & (nearest < first.median())
+        close = (nearest / following < (first / second).quantile(_RARE)) & (
+            nearest < first.median()
+        )
         found = int((close | is_row).sum())
         if found > count and binom.sf(found - 1, len(points), _RARE) < _FALSE_ALARMS:
             count, verb = found, "have barely left"

@@ -24,15 +24,19 @@ from torch_spahm.gp._metric import shortened
 from torch_spahm.gp._points import enlarged
 from torch_spahm.gp._posterior import Basis, Posterior
 from torch_spahm.gp._prior import Prior
-from torch_spahm.gp._search import ascend, point_scale, position_of
+from torch_spahm.gp._search import ascend, basis_at, point_scale, position_of
 from torch_spahm.gp._sums import gradient_of, total
 
 _NEXT = "_next/"
+_FACTOR = ("points", "root", "targets")
 _MOST_SPARE = 500
 _LEAST_SPARE = 30
 _FIRST_REACH = 0.5
 _SURVEY = 1.5
-_WIDE = 3
+_WIDE = 1
+_SLOPE = 1
+_HYPER = 1
+_MOMENTUM = 0.6
 _GROW, _SHRINK = 1.2, 0.5
 # A factor has no terms between classes, which leaves out up to half of a softmax's curvature. For
 # curvatures from 1 to 2 times those assumed, the fastest step is 2 / (1 + 2).
@@ -110,9 +114,9 @@ def take_factors(
         if step == state["_refined"] > 0 and moves:
             exact = torch.stack([reply["gradient"] for reply in group]).sum(0)
             weight = torch.as_tensor(at_shared_noise(factor, first)[1]).mean()
-            slope = weight * (exact - _gradient(current, factor))
+            slope = _SLOPE * weight * (exact - _gradient(current, factor))
     if damped:
-        last = Factor(*(state[f"_factor/{name}"] for name in Factor._fields))
+        last = Factor(*(state[f"_factor/{name}"] for name in _FACTOR))
         factors = [*(f.weighted(_DAMPING) for f in factors), last.weighted(1 - _DAMPING)]
     rich = Basis(basis.prior, torch.cat([basis.points, asked["spare_points"]]))
     evidence = factors[0] if len(factors) == 1 and refined else merged(rich, factors)
@@ -123,7 +127,8 @@ def take_factors(
         return state
     moved, steps = _step(state, basis, evidence, slope)
     following = FusedGP(condition(moved, [evidence])[0], noise)
-    return state | steps | _remember(evidence) | _ask_about(following, state["_candidates"], moved.prior.hyperparameters)
+    asked = _ask_about(following, state["_candidates"], moved.prior.hyperparameters)
+    return state | steps | _remember(evidence) | asked
 
 
 def _step(state: Arrays, basis: Basis, evidence: Factor, slope: Tensor) -> tuple[Basis, Arrays]:
@@ -131,9 +136,15 @@ def _step(state: Arrays, basis: Basis, evidence: Factor, slope: Tensor) -> tuple
     position, size = position_of(basis), len(basis.prior.hyperparameters)
     scale = torch.cat([state["_hyperparameter_scale"], point_scale(basis)])
     reach = state["_reach"] * (_WIDE / _FIRST_REACH if state["_refined"] == 1 else 1)
+    if state["_refined"] > 1:
+        reach[:size] *= _HYPER
     box = torch.stack([position - reach * scale, position + reach * scale])
     box[:, :size] = box[:, :size].clamp(*state["_limits"])
     moved = ascend(basis.prior, [position], [evidence], scale, box, slope)
+    # The factors overstate what is lost by moving, so steps fall short: momentum makes that up.
+    move = position_of(moved) - position
+    onward = _MOMENTUM * state["_move"] * (move * state["_move"] > 0) * (state["_refined"] > 2)
+    moved = basis_at(basis.prior, (position + move + onward).clamp(*box))
     move = position_of(moved) - position
     reach = state["_reach"] * torch.where(move * state["_move"] < 0, _SHRINK, _GROW)
     return moved, {"_move": move, "_reach": reach.clamp_max(_FIRST_REACH)}
@@ -156,7 +167,7 @@ def _pooled_noise(replies: Sequence[Arrays]) -> Tensor:
 
 
 def _remember(factor: Factor) -> Arrays:
-    return {f"_factor/{name}": value for name, value in factor._asdict().items()}
+    return {f"_factor/{name}": getattr(factor, name) for name in _FACTOR}
 
 
 def _ask_about(fused: FusedGP, candidates: Tensor, hyperparameters: Tensor) -> Arrays:

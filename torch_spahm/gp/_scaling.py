@@ -1,16 +1,18 @@
 """Agreeing on one input space, since inducing points are comparable only within one."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
+from torch_spahm._arrays import pack_words
 from torch_spahm._checks import require_shapes
 from torch_spahm._moments import pool_moments
 from torch_spahm.aggregation import Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
+from torch_spahm.gp._agreement import require_same_columns
 from torch_spahm.gp._messages import on_device
-from torch_spahm.gp._rows import as_inputs
+from torch_spahm.gp._rows import as_inputs, column_names
 
 _MOMENTS = "moments"
 
@@ -36,7 +38,11 @@ class ScalingAggregator(Aggregator):
         if reply["count"] < 1 or (reply["scatter"] < 0).any():
             raise InputError("expected a count of at least 1 and no negative scatter")
 
+    def layout(self, stage: str, reply: Arrays) -> Hashable:
+        return tuple(reply["mean"].shape)  # a client need not name its columns
+
     def aggregate(self, stage: str, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
+        require_same_columns(replies)
         counts, means, scatters = (
             torch.stack([on_device(reply, "cpu")[name] for reply in replies])
             for name in ("count", "mean", "scatter")
@@ -53,6 +59,7 @@ class ScalingClient:
 
     def __init__(self, x: Any) -> None:
         self._x = as_inputs(x, "x").detach()
+        self._names = {"feature_names": pack_words(names)} if (names := column_names(x)) else {}
 
     def reply(self, stage: str, shared: Arrays) -> Arrays:
         """Answer the server's request for `stage`."""
@@ -61,4 +68,9 @@ class ScalingClient:
         # Centred sums, because raw ones cancel on features such as timestamps.
         mean = self._x.mean(0)
         scatter = (self._x - mean).square().sum(0)
-        return {"count": torch.tensor(len(self._x)), "mean": mean, "scatter": scatter}
+        return {
+            "count": torch.tensor(len(self._x)),
+            "mean": mean,
+            "scatter": scatter,
+            **self._names,
+        }

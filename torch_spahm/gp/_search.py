@@ -1,22 +1,50 @@
 """Learning the kernel and the points on the server, with the clients' factors as pseudo-data."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torch_spahm._optimize import minimize
 from torch_spahm.gp._factors import Factor, condition, median, stacked
-from torch_spahm.gp._metric import lengthscales, shortened
+from torch_spahm.gp._metric import lengthscales
 from torch_spahm.gp._posterior import Basis
 from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._sums import gradient_of
 
 _MOST_STARTS = 4
-_EVALUATIONS = 60
+_TOLERANCE = 0.05  # nats that a whole step could gain
 _LEAST_EVALUATIONS = 10
-_WORK = 2e10  # of one search, in (inducing points)² × pseudo-observations × evaluations
+_WORK = 4e10  # of one search, in (inducing points)² × pseudo-observations × evaluations
+_FIRST_STEP, _LONGEST_STEP = 0.1, 0.5
+_GROW, _SHRINK = 1.2, 0.7  # the usual 0.5 slows the points down too soon
+
+
+class Rprop(NamedTuple):
+    """Each coordinate's step length and last direction (Riedmiller and Braun 1993).
+
+    The curvatures differ widely, from one point to the next and between points and kernel. Rprop
+    finds each coordinate's own step, and needs no line search.
+    """
+
+    step: Tensor
+    direction: Tensor
+
+    @classmethod
+    def begin(cls, like: Tensor) -> "Rprop":
+        return cls(torch.full_like(like, _FIRST_STEP), torch.zeros_like(like))
+
+    def after(self, gradient: Tensor) -> "Rprop":
+        """A coordinate that has overshot rests, and then moves by less."""
+        agreement = gradient.sign() * self.direction
+        step = torch.where(agreement > 0, self.step * _GROW, self.step)
+        step = torch.where(agreement < 0, step * _SHRINK, step).clamp_max(_LONGEST_STEP)
+        return Rprop(step, gradient.sign() * (agreement >= 0))
+
+    @property
+    def move(self) -> Tensor:
+        return self.step * self.direction
 
 
 def position_of(basis: Basis) -> Tensor:
@@ -47,6 +75,7 @@ def ascend(
     scale: Tensor,
     box: Tensor,
     slope: Tensor | None = None,
+    evaluations: int = 40,
 ) -> Basis:
     """Raise the collapsed bound on the factors' evidence, from the best of these positions.
 
@@ -54,46 +83,45 @@ def ascend(
         scale: Each coordinate's natural step, (P + L·D,).
         box: The least and the greatest position, (2, P + L·D).
         slope: The gradient of a linear term to add to the bound.
+        evaluations: The most evaluations of the bound. A large problem gets fewer.
     """
     if torch.equal(*box):
         return basis_at(prior, box[0])
     factors, size = stacked(factors), len(prior.hyperparameters)
-    count = sum(factor.targets.numel() for factor in factors)
-    num_points = (len(scale) - size) // prior.width
-    # Every observation bears on a hyperparameter and few on a point, so their curvatures differ.
-    scale = torch.where(scale > 0, scale, 1.0)
-    scale = torch.cat([scale[:size], scale[size:] * num_points**0.5])
-    origin, tracked = starts[0], prior.tracking_gradient()
+    tracked = prior.tracking_gradient()
     slope = torch.zeros_like(scale) if slope is None else slope
 
-    def loss(vector: np.ndarray) -> tuple[float, np.ndarray] | None:
-        move = scale.new_tensor(vector) * scale
-        hyperparameters, flat = (origin + move).tensor_split([size])
-        tracked.assign(hyperparameters)
-        points = flat.reshape(num_points, -1).requires_grad_()
+    def evaluate(position: Tensor) -> tuple[float, Tensor]:
+        tracked.assign(position[:size])
+        points = position[size:].reshape(-1, prior.width).requires_grad_()
         try:
             with torch.enable_grad():
                 bound = condition(Basis(tracked, points), factors)[1]
                 bound.backward()
         except torch.linalg.LinAlgError:
-            return None
+            return -math.inf, torch.zeros_like(position)
+        value = bound + slope @ (position - starts[0])
         gradient = gradient_of(tracked, points) + slope
-        return -(bound + slope @ move).item() / count, (-gradient * scale / count).cpu().numpy()
+        return value.nan_to_num(-math.inf).item(), gradient.nan_to_num()
 
-    def scaled(positions: Tensor) -> np.ndarray:
-        return ((positions - origin) / scale).cpu().numpy()
+    inside = [start.clamp(*box) for start in starts]
+    position = best = max(inside, key=lambda s: evaluate(s)[0]) if len(inside) > 1 else inside[0]
+    work = ((len(scale) - size) / prior.width) ** 2 * sum(f.targets.numel() for f in factors)
+    highest, steps = -math.inf, Rprop.begin(scale)
+    for _ in range(min(evaluations, max(int(_WORK / work), _LEAST_EVALUATIONS))):
+        value, gradient = evaluate(position)
+        if value > highest:
+            highest, best = value, position
+        steps = steps.after(gradient)
+        reachable = (position + steps.step * gradient.sign() * scale).clamp(*box)
+        if gradient @ (reachable - position) < _TOLERANCE:
+            break
+        position = (position + steps.move * scale).clamp(*box)
+    return basis_at(prior, best)
 
-    budget = int(np.clip(_WORK / (num_points**2 * count), _LEAST_EVALUATIONS, _EVALUATIONS))
-    inside = torch.stack(list(starts)).clamp(*box)
-    best, _ = minimize(loss, list(scaled(inside)), *scaled(box), maxfun=budget, ftol=1e-6)
-    return basis_at(prior, (origin + scale.new_tensor(best) * scale).clamp(*box))
 
-
-def likely_starts(prior: Prior, points: Tensor, hyperparameters: Tensor) -> Tensor:
+def likely_starts(hyperparameters: Tensor) -> Tensor:
     """Propose hyperparameters (S, P) for all the rows, given the clients' own (J, P)."""
-    middle = prior.at(median(hyperparameters))
-    # A feature that hardly varies within a client gets a long lengthscale there, which is a trap.
-    short = [shortened(middle, points, most) for most in (3.0, 1.0)]
     # A median of unaligned parameters, such as a network's weights, is poor: try clients' own too.
     own = hyperparameters[:: -(-len(hyperparameters) // _MOST_STARTS)]
-    return torch.stack([*short, middle.hyperparameters, *own])
+    return torch.cat([median(hyperparameters)[None], own])

@@ -87,7 +87,8 @@ def warn_if_undertrained(posterior: Posterior, sums: Sums | None) -> None:
         directions, deviations, _ = torch.linalg.svd(posterior.root)
         moved = times(directions.mT, posterior.mean).square()
         # Rows that move the mean along a direction also narrow q along it.
-        unearned = moved[moved > 25 * (1 - deviations**2)].sum() > 0.1 * moved.sum() > 0
+        is_wide = moved.clamp_max(1) > 25 * (deviations**-2 - 1)
+        unearned = moved[is_wide].sum() > 0.1 * moved.sum() > 0
         sign = "no rows could give its posterior" * bool(unearned or deviations.max() > _WIDEST)
     if sign:
         warnings.warn(

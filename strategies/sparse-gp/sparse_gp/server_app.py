@@ -12,7 +12,9 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     config = context.run_config
-    aggregator = gp.GPAggregator(str(config["mode"]))
+    mode = str(config["mode"])
+    rounds = 0 if mode in ("paper", "posterior") else int(config["refinement-rounds"])
+    aggregator = gp.GPAggregator(mode, refinement_rounds=rounds)
     strategy = SPAHMStrategy(min_available_nodes=int(config["min-nodes"]), aggregator=aggregator)
     result = strategy.start(grid, ArrayRecord(), num_rounds=aggregator.num_rounds)
     fused = gp.FusedGP.from_arrays(result.arrays)

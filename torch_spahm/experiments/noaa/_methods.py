@@ -43,8 +43,8 @@ class Trial:
 
     @property
     def fused_size(self) -> int:
-        """How many points the match finds, which is the same in every mode."""
-        run = next(iter(self.federations.values()), None) or self.matched("paper")
+        """How many points the match finds, in any mode but the paper's, which has its own."""
+        run = self.federations.get("exact") or self.matched("posterior")
         return len(run.arrays["atoms"])
 
     def train_locally(self, size: int) -> list[gp.SparseGP]:
@@ -64,7 +64,7 @@ class Trial:
         aggregator = gp.GPAggregator(
             mode,
             max_inducing=self.settings.max_inducing,
-            learning_steps=self.settings.learning_steps if mode == "exact" else 0,
+            learning_steps=self.settings.learning_steps if mode == "exact" else None,
             learning_rows=self.settings.learning_rows,
             points=points,
             seed=self.seed,

@@ -22,8 +22,9 @@ class Settings:
         rows: Training rows in each state, or None for all that are not held out.
         lag: Whether the previous day's temperature is a feature.
         max_inducing: The most fused points. Past it, the most informative are kept.
-        learning_steps: Steps up the pooled bound in the methods that send exact sums.
-        learning_rows: The most rows of a state that those steps read. The last sums read all.
+        learning_steps: Gradient steps up the pooled bound in the methods that send exact sums, or
+            None for three rounds in which the server learns by itself.
+        learning_rows: The most rows of a state that this learning reads. The last sums read all.
         test_rows: The size of the USA test set, and of the states' own test sets together.
         local_iterations: The L-BFGS budget of each state's model.
         local_search_rows: The most rows that this search sees. The posterior uses them all.
@@ -36,7 +37,7 @@ class Settings:
     lag: bool = True
     engine: Engine = "embedded"
     max_inducing: int = 300
-    learning_steps: int = 50
+    learning_steps: int | None = None
     learning_rows: int = 2000
     test_rows: int = 10_000
     local_iterations: int = 200
@@ -52,7 +53,7 @@ def noaa_settings(
     lag: bool,
     engine: Engine,
     max_inducing: int,
-    learning_steps: int,
+    learning_steps: int | None,
 ) -> Settings:
     chosen = choose_methods(methods, METHODS, default=(*_BASELINES, *_ONE_ROUND, "robust-bcm"))
     if not lag and "persistence" not in (methods or "").lower():

@@ -23,6 +23,8 @@ _BUFFERS = ("fused_mean", "fused_root", "fused_jitter", "fused_for")
 
 
 class SGPRView(ModelView):
+    forgets_own = False
+
     def __init__(self, model: Any, core: Any, likelihood: Any) -> None:
         name = type(core).__name__
         kernels = [m for m in core.modules() if isinstance(m, InducingPointKernel)]
@@ -38,41 +40,51 @@ class SGPRView(ModelView):
                 f"{type(core.likelihood).__name__} is not supported with an InducingPointKernel: "
                 "expected GaussianLikelihood or FixedNoiseGaussianLikelihood."
             )
-        super().__init__(model, core, core.likelihood, kernel, ())
-        rows = self.stored_rows()
-        if rows is None or rows[0].ndim != 2 or rows[1].ndim != 1 or len(core.train_inputs) != 1:
+        if core.train_targets is None or len(core.train_inputs or ()) != 1:
             raise UnsupportedModelError(
-                f"{name}: expected training inputs (N, D) and targets (N,) in the model."
+                f"{name}: expected one tensor of training inputs, and targets, in the model."
             )
-        if not self._kernel_sees_inputs(rows[0][:8]):
+        x, y = core.train_inputs[0], core.train_targets
+        batches = x.shape[:-2], y.shape[:-1], kernel.inducing_points.shape[:-2]
+        tasks = torch.broadcast_shapes(*batches, kernel.base_kernel.batch_shape)
+        super().__init__(model, core, core.likelihood, kernel, tuple(tasks))
+        if not self._kernel_sees_inputs(x[..., :8, :].detach().double()):
             raise UnsupportedModelError(
                 f"{name}: expected the InducingPointKernel to be the outermost kernel and to act "
                 "on the model's own inputs, with no active_dims or feature extractor before it."
             )
 
     def posterior(self) -> Posterior:
-        if self._holds_fused():
-            return self.holder.posterior(self.prior())
-        x, y = (
-            self.core.train_inputs[0].detach().double(),
-            self.core.train_targets.detach().double(),
-        )
+        return self.holder.posterior(self.prior()) if self._holds_fused() else self.own_posterior()
+
+    def own_posterior(self) -> Posterior:
+        rows = super().stored_rows()
+        assert rows is not None
+        x, y, scale = rows[0], rows[1].movedim(0, -1), self.units.scale
         basis = Basis(self.prior(), self.points)
-        precision = self.likelihood.noise.detach().to(y).reciprocal().expand_as(y)
-        return row_sums(basis, x, y, precision).posterior(basis, y.new_ones(()))
+        noise = self.likelihood.noise.detach().to(y) * scale[..., None] ** 2
+        sums = row_sums(basis, x, y, noise.reciprocal().expand_as(y))
+        return sums.posterior(basis, torch.ones_like(scale))
+
+    def stored_rows(self) -> tuple[Tensor, Tensor] | None:
+        """Return the rows, unless each task has its own inputs."""
+        rows = super().stored_rows()
+        if rows is None or rows[0].ndim == 2:
+            return rows
+        return (rows[0][0], rows[1]) if (rows[0] == rows[0][0]).all() else None
 
     def move_points(self, points: Tensor) -> None:
         if self._holds_fused():
             super().move_points(points)
         else:
             self._release()
-            self.place(points)
+            self.place(self.units.inward(points))
 
     def hold(self, posterior: Posterior, points: Tensor) -> None:
-        self.place(points)
+        self.place(self.units.inward(points))
         moved = posterior.moved(self.points)
         fingerprint = _fingerprint(self.holder, slots_of(self.core))
-        values = (moved.mean, moved.root, moved.basis.jitter, fingerprint)
+        values = (moved.mean, moved.root, moved.basis.jitter / self.units.scale**2, fingerprint)
         self._install(dict(zip(_BUFFERS, values, strict=True)))
 
     def resize_for(self, state: Mapping[str, Tensor], prefix: str) -> None:
@@ -89,6 +101,9 @@ class SGPRView(ModelView):
 
     def _kernels(self) -> list[Any]:
         return [self.holder.base_kernel]
+
+    def _by_row(self, targets: Tensor) -> Tensor:
+        return targets.expand(*self.tasks, -1).movedim(-1, 0)
 
     def _holds_fused(self) -> bool:
         return isinstance(self.holder, FusedKernel) and self.holder.is_current()
@@ -113,7 +128,8 @@ class SGPRView(ModelView):
         with torch.no_grad():
             through_model = self._bare_copy().double().eval().forward(x).covariance_matrix
             direct = copy.deepcopy(self.holder.base_kernel).double().eval()(x).to_dense()
-        return through_model.shape == direct.shape and torch.allclose(through_model, direct)
+        same_size = through_model.shape[-2:] == direct.shape[-2:]
+        return same_size and torch.allclose(through_model, direct)
 
 
 class FusedKernel(InducingPointKernel):
@@ -130,7 +146,8 @@ class FusedKernel(InducingPointKernel):
         return now.shape == then.shape and torch.allclose(now, then, rtol=3e-7, atol=0)
 
     def posterior(self, prior: Prior) -> Posterior:
-        basis = Basis(prior, self.inducing_points.detach().double(), self.fused_jitter.double())
+        points = prior.units.outward(self.inducing_points.detach().double())
+        basis = Basis(prior, points, self.fused_jitter.double() * prior.units.scale**2)
         return Posterior(basis, self.fused_mean.double(), self.fused_root.double())
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **kwargs: Any) -> Any:
@@ -143,7 +160,7 @@ class FusedKernel(InducingPointKernel):
 
     def prediction_strategy(self, inputs: Any, prior: Any, labels: Tensor, likelihood: Any) -> Any:
         if self.is_current():
-            return _FusedPrediction(self, labels.shape)
+            return _FusedPrediction(self, labels.shape[-1:])
         warnings.warn(
             "This SGPR model has changed since it took the fused posterior, so it predicts from "
             "its own rows again. Fuse again to bring back what the other clients know.",
@@ -166,7 +183,8 @@ class _FusedPrediction:
         self.train_shape, self.num_train = train_shape, train_shape.numel()
         points = kernel.inducing_points
         process = MeanAndKernel(ZeroMean(), copy.deepcopy(kernel.base_kernel))
-        prior = Prior(process, {"width": points.shape[-1], "tasks": []}).to(points.device)
+        shape = {"width": points.shape[-1], "tasks": kernel.fused_mean.shape[:-1]}
+        prior = Prior(process, shape).to(points.device)
         self.posterior = kernel.posterior(prior)
 
     def exact_prediction(

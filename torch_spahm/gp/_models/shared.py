@@ -24,6 +24,8 @@ def must_agree(core: Any, likelihood: Any) -> Iterator[tuple[str, Tensor]]:
         if name == "mixing_weights":
             matters = not value.requires_grad  # learned ones are folded into the upload
         else:
-            matters = not is_gpytorchs and "noise" not in name  # GPyTorch's others only set a spread
+            matters = (
+                not is_gpytorchs and "noise" not in name
+            )  # GPyTorch's others only set a spread
         if matters:
             yield f"{type(likelihood).__name__}.{name}", value

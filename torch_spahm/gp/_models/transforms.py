@@ -13,11 +13,20 @@ def is_botorch_wrapper(model: Any) -> bool:
     return _is_a(model, "ApproximateGPyTorchModel")
 
 
+def is_botorch(model: Any) -> bool:
+    return is_botorch_wrapper(model) or _is_a(model, "SingleTaskGP")
+
+
+def holds_raw_inputs(core: Any) -> bool:
+    """Say whether `train_inputs` are in the user's units, as a SingleTaskGP's are in train mode."""
+    return _is_a(core, "SingleTaskGP") and not core._has_transformed_inputs
+
+
 def unsupported_transform(model: Any) -> str | None:
     """Name the first transform that is not one affine map of every column, if there is one."""
     inputs, outcome = _transforms(model)
     if inputs is not None and not (
-        is_botorch_wrapper(model)
+        is_botorch(model)
         and _is_a(inputs, "AffineInputTransform")
         and inputs.transform_on_train
         and inputs.transform_on_eval
@@ -27,9 +36,7 @@ def unsupported_transform(model: Any) -> str | None:
     ):
         return type(inputs).__name__
     if outcome is not None and not (
-        is_botorch_wrapper(model)
-        and type(outcome).__name__ == "Standardize"
-        and outcome._outputs is None
+        is_botorch(model) and type(outcome).__name__ == "Standardize" and outcome._outputs is None
     ):
         return type(outcome).__name__
     return None
@@ -74,17 +81,16 @@ def changing_units(model: Any, width: int, tasks: tuple[int, ...]) -> Iterator[N
     new = read_units(model, width, tasks)
     if all(map(torch.equal, old.parameters(), new.parameters())):
         return
-    core, inputs = model.model, _transforms(model)[0]
+    core, inputs = model.model if is_botorch_wrapper(model) else model, _transforms(model)[0]
     if inputs is not None:
         inputs.learn_coefficients = False
-    if getattr(core, "train_inputs", None):
+    if getattr(core, "train_inputs", None) and not holds_raw_inputs(core):
         x = core.train_inputs[0]
-        core.train_inputs = [new.inward(old.outward(x.cpu())).to(x)]
+        core.train_inputs = (new.inward(old.outward(x.cpu())).to(x),)
     if getattr(core, "train_targets", None) is not None:
-        y = core.train_targets
-        core.train_targets = (
-            (y.cpu().double() * old.scale + old.shift - new.shift) / new.scale
-        ).to(y)
+        y, axis = core.train_targets, 0 if core is model else -1  # where the tasks are
+        rescaled = y.cpu().double().movedim(axis, -1) * old.scale + old.shift - new.shift
+        core.train_targets = (rescaled / new.scale).movedim(-1, axis).to(y)
 
 
 def _transforms(model: Any) -> tuple[Any, Any]:

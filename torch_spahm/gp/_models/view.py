@@ -137,7 +137,8 @@ class ModelView(ABC):
             return None
         x, y = (values.detach().to(self.device, torch.float64) for values in (inputs[0], targets))
         units = self.units
-        return units.outward(x), y * units.scale + units.shift
+        x = x if transforms.holds_raw_inputs(self.core) else units.outward(x)
+        return x, self._by_row(y) * units.scale + units.shift
 
     def prior(self) -> Prior:
         if not all(parameter.isfinite().all() for parameter in self.core.parameters()):
@@ -210,6 +211,10 @@ class ModelView(ABC):
             torch.nn.Parameter(new, old.requires_grad) if is_parameter else new
         )
 
+    def _by_row(self, targets: Tensor) -> Tensor:
+        """Lay out stored targets as (N, *tasks)."""
+        return targets
+
     def _kernels(self) -> list[Any]:
         kernels = [m for m in self.core.children() if isinstance(m, gpytorch.kernels.Kernel)]
         inner = {id(part) for kernel in kernels for part in list(kernel.modules())[1:]}
@@ -257,7 +262,9 @@ class ModelView(ABC):
         dropped = ("train_inputs", "train_targets", "prediction_strategy", "variational_strategy")
         values = [getattr(self.core, name, None) for name in (*dropped, "likelihood")]
         values += [getattr(self.core, name, None) for name in TRANSFORMS]
-        values.append(getattr(self.core, "_train_targets", None))
+        values += [
+            getattr(self.core, f"_{n}", None) for n in ("train_targets", "original_train_inputs")
+        ]
         # Tensors kept as plain attributes escape `double()`, and may be part of a graph.
         memo: dict[int, Any] = {
             id(value): value.detach().to(torch.float64, copy=True)
@@ -268,7 +275,9 @@ class ModelView(ABC):
         memo |= {id(value): None for value in values if value is not None}
         if isinstance(self.holder, gpytorch.kernels.InducingPointKernel):
             memo[id(self.holder)] = copy.deepcopy(self.holder.base_kernel, memo)
-        return copy.deepcopy(self.core, memo)
+        bare = copy.deepcopy(self.core, memo)
+        bare._has_transformed_inputs = True  # or BoTorch's `eval` would look for the rows
+        return bare
 
 
 def _shallow(value: Any) -> Any:
