@@ -29,3 +29,10 @@ def test_points_are_drawn_where_they_are_and_titles_stay_text():
 def test_nothing_to_draw_is_an_error():
     with pytest.raises(InputError, match="got none"):
         plot_fusion_map(STATIONS)
+
+
+def test_alaska_is_inset_and_the_main_map_is_the_rest():
+    axes = plot_fusion_map(STATIONS, local_points=STATIONS).axes[0]
+    [inset] = axes.child_axes
+    assert inset.get_xlim() == (-187, -149)
+    assert axes.get_xlim() == (-82, -80)

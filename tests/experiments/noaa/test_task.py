@@ -57,3 +57,20 @@ def test_states_with_too_few_rows_are_named(weather):
         assert list(make_task(thin, lag=True).states) == ["AK", "TX"]
     with pytest.raises(InputError, match="at least 2 states"):
         make_task(thin[thin["state"] != "TX"], lag=True)
+
+
+def test_unseen_stations_and_later_days_are_never_trained_on(weather):
+    task = make_task(weather, lag=True)
+    for kind in ("stations", "future"):
+        split = split_task(task, None, 24, 0, kind)
+        train, test = pool(split.train), pool([*split.test_self, split.test_usa])
+        if kind == "future":
+            assert train.dates().max() < test.dates().min()
+        else:
+            assert set(train.x[:, 3].tolist()).isdisjoint(test.x[:, 3].tolist())
+
+
+def test_a_state_of_one_station_cannot_spare_it(weather):
+    first = weather.groupby("state")["station"].transform("first")
+    with pytest.raises(InputError, match="--split stations leaves AK"):
+        split_task(make_task(weather[weather["station"] == first], lag=True), 30, 24, 0, "stations")
