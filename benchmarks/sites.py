@@ -84,7 +84,7 @@ def train(model: SVGP, rows: Rows, steps: int, rate: float, num_data: int | None
 
 
 def fedavg_round(model: SVGP, sites: list[Rows], steps: int, rate: float) -> SVGP:
-    """Train a copy at each site, with the KL term weighted for all the rows, and average by rows."""
+    """Train a copy at each site, with the KL term weighted for all rows, and average by rows."""
     total = sum(len(y) for _, y in sites)
     copies = [train(copy.deepcopy(model), rows, steps, rate, total) for rows in sites]
     averaged = copy.deepcopy(copies[0])

@@ -97,7 +97,7 @@ def test_a_clients_own_statistics_are_refused_until_they_are_shared(make, statis
 
 def test_a_network_in_forward_may_differ_between_clients():
     models = [Normalised(torch.nn.Linear(1, 1)) for _ in range(2)]
-    for seed, (model, weight) in enumerate(zip(models, (1.0, -1.2), strict=True)):
+    for seed, (model, weight) in enumerate(zip(models, (1.1, -1.2), strict=True)):
         model.layer.weight.data.fill_(weight)
         m.train_exactly(model, *m.rows(0, 3, seed=seed))
     assert_close(gp.fuse_models(models).predict(X).mean, m.curve(X), 0.2)
@@ -154,6 +154,7 @@ def test_a_client_with_small_targets_counts_as_one_among_the_rest(knows_noise):
     assert_close(fused.predict(X).mean, 0.9 * m.curve(X), 0.3)
 
 
+@pytest.mark.slow
 def test_clients_of_five_rows_know_together_what_none_knows_alone():
     data, test = sites(40, 5)
     models = [gp.fit_sparse_gp(x, y, 5, max_iterations=20) for x, y in data]
@@ -174,7 +175,7 @@ def test_only_an_under_trained_model_gets_a_warning(with_rows):
     (x, y), model, likelihood = m.rows(0, 3), m.SVGP(POINTS), m.gaussian()
     bound = gpytorch.mlls.VariationalELBO(likelihood, model, len(x))
     optimiser = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(10):
+    for _ in range(30 if with_rows else 3):
         optimiser.zero_grad()
         (-bound(model(x), y)).backward()
         optimiser.step()

@@ -16,7 +16,7 @@ from torch_spahm.gp._agreement import common_description
 from torch_spahm.gp._factors import median, widened
 from torch_spahm.gp._fused import ABOUT, FusedGP, check_prior, prior_of, read_fused, write_fused
 from torch_spahm.gp._match import Matched, Search, kernel_family
-from torch_spahm.gp._messages import GRADIENT, MODES, REFINE, SUMS, Layout, on_device, write_prior
+from torch_spahm.gp._messages import GRADIENT, MODES, REFINE, Layout, on_device, write_prior
 from torch_spahm.gp._points import enlarged
 from torch_spahm.gp._posterior import Basis
 from torch_spahm.gp._prior import Prior, decode, summarize
@@ -25,18 +25,16 @@ from torch_spahm.gp._search import hyperparameter_scale
 from torch_spahm.gp._sums import total
 from torch_spahm.prior import BetaBernoulli
 
-_REFINEMENT_ROUNDS = {"exact": 3, "personal": 3, "refine": 10}
-
 
 class GPAggregator(Aggregator):
     """Fuses sparse GPs, for `SPAHMStrategy` or `run_rounds`. Its clients are `GPClient`s.
 
     Args:
         mode: "posterior" fuses the models' whole posteriors, and "paper" only their points and
-            values, each in one round. "refine" adds rounds in which each client improves its factor,
-            for any likelihood, while the server learns the kernel and the points. "exact" takes a
-            few of those and then a round of sums over all the rows, which gives the sparse GP on
-            the pooled rows. "personal" is "exact" with a local correction.
+            values, each in one round. "refine" adds rounds in which each client improves its
+            factor, for any likelihood, while the server learns the kernel and the points. "exact"
+            takes a few of those and then a round of sums over all the rows, which gives the sparse
+            GP on the pooled rows. "personal" is "exact" with a local correction.
         max_inducing: The most fused points. Past it, the most informative are kept.
         num_inducing: Exactly how many fused points, whether the match finds more or fewer.
         refinement_rounds: By default 10 in the refine mode, and 3 in the exact and personal modes.
@@ -84,14 +82,14 @@ class GPAggregator(Aggregator):
         self.learning_steps, self.learning_rows = learning_steps, learning_rows
         if learning_steps and not self._ends_with_sums:
             raise InputError(f"learning_steps needs mode='exact' or 'personal', got {mode!r}.")
-        if refinement_rounds and (learning_steps or mode not in _REFINEMENT_ROUNDS):
+        if refinement_rounds and (learning_steps or mode not in _refine.ROUNDS):
             raise InputError(
                 "refinement_rounds needs mode='refine', or 'exact' or 'personal' without "
                 f"learning_steps; got {mode!r}."
             )
         if refinement_rounds is None:
             has_steps = learning_steps is not None and self._ends_with_sums
-            refinement_rounds = 0 if has_steps else _REFINEMENT_ROUNDS.get(mode, 0)
+            refinement_rounds = 0 if has_steps else _refine.ROUNDS.get(mode, 0)
         self.refinement_rounds = refinement_rounds
         if mode == "paper" and not (points is None and num_inducing is None):
             raise InputError(
@@ -172,7 +170,7 @@ class GPAggregator(Aggregator):
             return self._match(replies)
         state = {name: value.to(device) for name, value in state.items()}
         if stage == REFINE:
-            return Aggregate(self._refine(state, replies))
+            return Aggregate(self._take_factors(state, replies))
         if stage == GRADIENT:
             return Aggregate(_exact.take_gradients(state, [reply["gradient"] for reply in replies]))
         if self.learning_rows is not None and _exact.is_last(state, self._steps):
@@ -283,12 +281,12 @@ class GPAggregator(Aggregator):
         basis, move = fused._posterior.basis, self.points is None
         scale = hyperparameter_scale(basis.prior, search.hyperparameters)
         if self.refinement_rounds or self.mode == "refine":
-            return _refine.begin(fused, search.points, scale, search.limits, move)
+            return _refine.begin(fused, search.points, scale, search.limits, move, self.mode)
         agreed = all(torch.equal(own, noises[0]) for own in noises)
         fit_noise = bool(noises) and (self._steps > 0 or not agreed)
         return {**_exact.begin(basis, scale, move), "_fit_noise": torch.tensor(fit_noise)}
 
-    def _refine(self, state: Arrays, replies: Sequence[Arrays]) -> Arrays:
+    def _take_factors(self, state: Arrays, replies: Sequence[Arrays]) -> Arrays:
         prior, is_last = self._prior_of(state), state["_refined"] + 1 == self.refinement_rounds
         damped = not ("noise" in state or "known_noise" in state)
         moves = self._ends_with_sums or not is_last

@@ -178,7 +178,8 @@ class GPClient:
         prior = posterior.basis.prior.at(request["basis"])
         points = torch.cat([posterior.basis.points, request["spare_points"]])
         reply = write_sums(row_sums(Basis(prior, points), x, y, precision))
-        reply |= {"points": points, "gradient": row_gradient(posterior, x, y, precision)}
+        gradient = row_gradient(posterior, x, y, precision)[: len(request["basis"])]
+        reply |= {"points": points, "gradient": gradient}
         reply |= {"basis": request["basis"], "step": request["step"]}
         if noise is None:
             return reply

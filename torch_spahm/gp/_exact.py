@@ -21,7 +21,7 @@ _LATEST = "_latest/"
 
 
 def begin(basis: Basis, scale: Tensor, move_points: bool) -> Arrays:
-    """Return the state that asks for sums at `basis`. `scale` (P,) is the hyperparameters' steps."""
+    """Return the state that asks for sums at `basis`. `scale` (P,) is the kernel's steps."""
     points = basis.points
     reach = (points.std(0, correction=0) * move_points).expand_as(points)
     scale = torch.cat([scale, reach.reshape(-1)])

@@ -63,10 +63,10 @@ def kernel_family(prior: Prior, atoms: Tensor) -> Family:
     A learned noise would take in whatever lies nearest, even a point a continent away.
     """
     points = atoms[:, : prior.width]
-    deviation = prior.variance(points).mean(-1).sqrt().reshape(-1)
-    spread = atoms.std(0, correction=0)
-    scale = torch.cat([lengthscales(prior, points), deviation.maximum(spread[prior.width :])])
-    return Gaussian(noise_variance=torch.where(scale > 0, _COPY_NOISE * scale, 1.0) ** 2)
+    # Two clients may know very different things at one place, so values count for little.
+    values = prior.variance(points).mean(-1).reshape(-1) + atoms[:, prior.width :].var(0, False)
+    variance = torch.cat([(_COPY_NOISE * lengthscales(prior, points)) ** 2, values])
+    return Gaussian(noise_variance=torch.where(variance > 0, variance, 1.0))
 
 
 class Search(NamedTuple):
@@ -108,7 +108,7 @@ class Search(NamedTuple):
         box = torch.cat([self._box(like), flat.expand(2, -1)], dim=1)
         factors = self.factors[:: -(-len(self.factors) // _SEARCH_CLIENTS)]
         positions = [torch.cat([start, flat]) for start in starts]
-        return ascend(like, positions, factors, scale, box, evaluations=_SEARCH_EVALUATIONS).prior
+        return ascend(like, positions, factors, scale, box, None, _SEARCH_EVALUATIONS).prior
 
     def basis(self, start: Basis) -> Basis:
         """Learn the hyperparameters and move the points, within the span of the clients'."""
@@ -161,4 +161,5 @@ def _weights(uploads: Sequence[Arrays], prior: Prior) -> Tensor:
             for upload in uploads
         ]
     )
-    return (_USUAL_RATIO * variances / median(variances)).clamp_max(1)
+    ratios = variances / median(variances)
+    return torch.where(ratios < 1 / _USUAL_RATIO, ratios, 1.0)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import gpytorch
+import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
@@ -143,7 +144,7 @@ class Prior(torch.nn.Module):
             lazy = self._forward(a).lazy_covariance_matrix
         else:
             # A custom process offers only `forward`; slicing its lazy result computes one block.
-            batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
             both = torch.cat([x.expand(*batch, -1, -1) for x in (a, b)], dim=-2)
             count = a.shape[-2]
             lazy = self._forward(both).lazy_covariance_matrix[..., :count, count:]
@@ -173,7 +174,7 @@ class Prior(torch.nn.Module):
             )
 
     def _forward(self, x: Tensor) -> MultivariateNormal:
-        batch = torch.broadcast_shapes(x.shape[:-2], self.tasks)
+        batch = np.broadcast_shapes(x.shape[:-2], self.tasks)  # many times faster than torch's
         with gpytorch.settings.lazily_evaluate_kernels(True):
             return self.process.forward(self.units.inward(x).expand(*batch, -1, -1))
 

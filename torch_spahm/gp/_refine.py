@@ -4,8 +4,8 @@ Each client's new factor takes the place of its last, so its rows count once how
 there are. The server then learns the kernel and the points on the factors, as on pseudo-data.
 
 A factor on the fused points alone says nothing of where else they might go, so the clients are
-asked about as many spare points again. What even those miss is put right to first order by the
-clients' exact gradients. So the search comes to rest only where the pooled bound is stationary.
+asked about spare points too. What even those miss of the kernel is put right to first order
+by the clients' exact gradients. For the points, those gradients do more harm than good.
 """
 
 from collections.abc import Sequence
@@ -24,49 +24,59 @@ from torch_spahm.gp._metric import shortened
 from torch_spahm.gp._points import enlarged
 from torch_spahm.gp._posterior import Basis, Posterior
 from torch_spahm.gp._prior import Prior
-from torch_spahm.gp._search import ascend, basis_at, point_scale, position_of
-from torch_spahm.gp._sums import gradient_of, total
+from torch_spahm.gp._search import ascend, point_scale, position_of
+from torch_spahm.gp._sums import total
 
+ROUNDS = {"exact": 3, "personal": 3, "refine": 10}
+"""How many rounds of refinement each mode takes by default."""
+
+# Spare points for each fused one. Bytes grow as the square of the points.
+_SPARE = {"exact": 1.0, "personal": 1.0, "refine": 3.0}
+_EVALUATIONS = 40
 _NEXT = "_next/"
 _FACTOR = ("points", "root", "targets")
-_MOST_SPARE = 500
-_LEAST_SPARE = 30
-_FIRST_REACH = 0.5
-_SURVEY = 1.5
-_WIDE = 1
-_SLOPE = 1
-_HYPER = 1
-_MOMENTUM = 0.6
+_LEAST_SPARE, _MOST_SPARE = 30, 800
+_SURVEY = 1.5  # the longest lengthscale of the first round's sums, in standard deviations
+_FIRST_REACH, _REACH = 1.0, 0.5  # of the trust region, in natural steps
 _GROW, _SHRINK = 1.2, 0.5
 # A factor has no terms between classes, which leaves out up to half of a softmax's curvature. For
 # curvatures from 1 to 2 times those assumed, the fastest step is 2 / (1 + 2).
 _DAMPING = 2 / 3
+_HALVINGS = 8
 
 
 def begin(
-    fused: FusedGP, candidates: Tensor, scale: Tensor, limits: Tensor, move_points: bool
+    fused: FusedGP, candidates: Tensor, scale: Tensor, limits: Tensor, move: bool, mode: str
 ) -> Arrays:
     """Return the state that the first round of refinement starts from.
+
+    That round's sums are taken under short lengthscales. Sums under long ones hold nothing of the
+    finer structure that only all the clients together may be able to see.
 
     Args:
         candidates: The clients' own points, (C, D), from which the spare points are chosen.
         scale: Each hyperparameter's natural step, (P,).
         limits: The least and the most that each may be, (2, P).
+        move: Whether to learn the points.
     """
-    posterior = fused._posterior
-    count = posterior.basis.points.numel()
-    reach = torch.cat([torch.ones_like(scale), scale.new_full((count,), move_points)])
-    first = Factor.of_posterior(posterior)
-    return {
+    points = fused.inducing_points
+    reach = torch.cat([torch.ones_like(scale), scale.new_full((points.numel(),), move)])
+    state = {
         "_refined": torch.tensor(0),
         "_candidates": candidates,
+        "_num_spare": torch.tensor(int(_SPARE[mode] * len(points))).clamp(
+            _LEAST_SPARE, _MOST_SPARE
+        ),
         "_hyperparameter_scale": scale,
         "_limits": limits,
         "_reach": _FIRST_REACH * reach,
         "_move": torch.zeros_like(reach),
-        **_remember(first),
-        **_ask_about(fused, candidates, shortened(fused._prior, candidates, _SURVEY)),
+        "_share": scale.new_tensor(_DAMPING),
+        "_shift": scale.new_zeros(()),
+        **_remember(Factor.of_posterior(fused._posterior)),
     }
+    survey = shortened(fused._prior, candidates, _SURVEY).clamp(*limits)
+    return state | _ask_about(state, fused, survey)
 
 
 def request(state: Arrays) -> Arrays:
@@ -80,7 +90,7 @@ def check(state: Arrays, reply: Arrays, layout: Layout) -> None:
     points = torch.cat([layout.points(asked["atoms"]), asked["spare_points"]])
     check_sums(reply, layout, len(points))
     echoed = {k: asked[k] for k in ("basis", "noise", "step") if k in asked}
-    shapes = {"gradient": tuple(state["_move"].shape)}
+    shapes = {"gradient": tuple(asked["basis"].shape)}
     require_shapes(reply, shapes | ({"squared_error": layout.tasks} if "noise" in asked else {}))
     for name, value in (echoed | {"points": points}).items():
         if name not in reply or not torch.equal(reply[name], value):
@@ -99,65 +109,81 @@ def take_factors(
     refined = [reply for reply in replies if "step" in reply]
     noise = _pooled_noise(refined) if "noise" in state and refined else state.get("noise")
 
-    def at_shared_noise(factor: Factor, reply: Arrays) -> tuple[Factor, Tensor | float]:
-        weight = reply["noise"] / noise if noise is not None and "noise" in reply else 1.0
-        return factor.weighted(weight), weight
+    def weight(reply: Arrays) -> Tensor:
+        """Bring a factor from the noise that it was made with to the shared one."""
+        has_noise = noise is not None and "noise" in reply
+        return reply["noise"] / noise if has_noise else basis.points.new_ones(())
 
-    factors = [at_shared_noise(read_factor(r, layout), r)[0] for r in replies if "step" not in r]
-    slope = torch.zeros_like(state["_move"])
+    factors = [read_factor(r, layout).weighted(weight(r)) for r in replies if "step" not in r]
+    slope = torch.zeros_like(prior.hyperparameters)
     refined.sort(key=lambda reply: (int(reply["step"]), reply["misfit"].tolist()))
     for step, answers in groupby(refined, key=lambda reply: int(reply["step"])):
         first, *_ = group = list(answers)
         there = Basis(prior.at(first["basis"]), first["points"])
         factor = Factor.of_sums(there, total(map(read_sums, group)))
-        factors.append(at_shared_noise(factor, first)[0])
-        if step == state["_refined"] > 0 and moves:
+        factors.append(factor.weighted(weight(first)))
+        if step == state["_refined"] > 0 and moves:  # the first step is too long for a tangent
             exact = torch.stack([reply["gradient"] for reply in group]).sum(0)
-            weight = torch.as_tensor(at_shared_noise(factor, first)[1]).mean()
-            slope = _SLOPE * weight * (exact - _gradient(current, factor))
+            slope = weight(first).mean() * (exact - _gradient(current, factor))
     if damped:
-        last = Factor(*(state[f"_factor/{name}"] for name in _FACTOR))
-        factors = [*(f.weighted(_DAMPING) for f in factors), last.weighted(1 - _DAMPING)]
+        state, factors = _damp(state, current, factors)
     rich = Basis(basis.prior, torch.cat([basis.points, asked["spare_points"]]))
     evidence = factors[0] if len(factors) == 1 and refined else merged(rich, factors)
 
     fused = FusedGP(condition(basis, [evidence])[0], noise)
     state = {**state, **write_fused(fused), "_refined": state["_refined"] + 1}
-    if not moves:
+    is_survey = state["_refined"] == 1
+    if not (moves or is_survey):
         return state
     moved, steps = _step(state, basis, evidence, slope)
     following = FusedGP(condition(moved, [evidence])[0], noise)
-    asked = _ask_about(following, state["_candidates"], moved.prior.hyperparameters)
-    return state | steps | _remember(evidence) | asked
+    if is_survey:  # whose sums suit the kernel that was learned from them better than the old one
+        state |= write_fused(following)
+    return state | steps | _remember(evidence) | _ask_about(state, following)
+
+
+def _damp(state: Arrays, current: Posterior, factors: list[Factor]) -> tuple[Arrays, list[Factor]]:
+    """Mix the factors with the evidence so far, since they are only right near the `current` q.
+
+    Their share is halved if the mean turns back, and until it moves by under a prior deviation.
+    """
+    last = Factor(*(state[f"_factor/{name}"] for name in _FACTOR))
+    basis, probes, share = current.basis, state["_candidates"], state["_share"]
+    before, deviation = current.mean_at(probes), basis.prior.variance(probes).sqrt()
+    for attempt in range(_HALVINGS):
+        mixed = [*(factor.weighted(share) for factor in factors), last.weighted(1 - share)]
+        shift = (condition(basis, mixed)[0].mean_at(probes) - before) / deviation.clamp_min(1e-150)
+        turns_back = (
+            attempt == 0 and (shift * state["_shift"]).sum() < -state["_shift"].square().sum() / 2
+        )
+        if shift.square().mean() < 1 and not turns_back:
+            break
+        share = share * _SHRINK
+    return {**state, "_shift": shift, "_share": (share * _GROW).clamp_max(_DAMPING)}, mixed
 
 
 def _step(state: Arrays, basis: Basis, evidence: Factor, slope: Tensor) -> tuple[Basis, Arrays]:
     """Climb within a trust region, which narrows along each coordinate that turns back."""
     position, size = position_of(basis), len(basis.prior.hyperparameters)
     scale = torch.cat([state["_hyperparameter_scale"], point_scale(basis)])
-    reach = state["_reach"] * (_WIDE / _FIRST_REACH if state["_refined"] == 1 else 1)
-    if state["_refined"] > 1:
-        reach[:size] *= _HYPER
+    reach = state["_reach"]
     box = torch.stack([position - reach * scale, position + reach * scale])
     box[:, :size] = box[:, :size].clamp(*state["_limits"])
-    moved = ascend(basis.prior, [position], [evidence], scale, box, slope)
-    # The factors overstate what is lost by moving, so steps fall short: momentum makes that up.
+    slope = torch.cat([slope, torch.zeros_like(position[size:])])
+    moved = ascend(basis.prior, [position], [evidence], scale, box, slope, _EVALUATIONS)
     move = position_of(moved) - position
-    onward = _MOMENTUM * state["_move"] * (move * state["_move"] > 0) * (state["_refined"] > 2)
-    moved = basis_at(basis.prior, (position + move + onward).clamp(*box))
-    move = position_of(moved) - position
-    reach = state["_reach"] * torch.where(move * state["_move"] < 0, _SHRINK, _GROW)
-    return moved, {"_move": move, "_reach": reach.clamp_max(_FIRST_REACH)}
+    reach = reach * torch.where(move * state["_move"] < 0, _SHRINK, _GROW)
+    return moved, {"_move": move, "_reach": reach.clamp_max(_REACH)}
 
 
 def _gradient(posterior: Posterior, factor: Factor) -> Tensor:
-    """Return what `row_gradient` would, if the factor were all there is to the rows."""
+    """Return the gradient (P,) that the clients would send, if their rows were only the factor."""
     prior = posterior.basis.prior.tracking_gradient()
-    points = posterior.basis.points.clone().requires_grad_()
-    with torch.enable_grad():
-        sums = factor.sums(Basis(prior, points))
-        sums.bound(posterior, torch.ones_like(sums.misfit)).backward()
-    return gradient_of(prior, points)
+    if len(prior.hyperparameters):
+        with torch.enable_grad():
+            sums = factor.sums(Basis(prior, posterior.basis.points))
+            sums.bound(posterior, torch.ones_like(sums.misfit)).backward()
+    return prior.gradient
 
 
 def _pooled_noise(replies: Sequence[Arrays]) -> Tensor:
@@ -170,9 +196,10 @@ def _remember(factor: Factor) -> Arrays:
     return {f"_factor/{name}": getattr(factor, name) for name in _FACTOR}
 
 
-def _ask_about(fused: FusedGP, candidates: Tensor, hyperparameters: Tensor) -> Arrays:
+def _ask_about(state: Arrays, fused: FusedGP, hyperparameters: Tensor | None = None) -> Arrays:
+    """Choose the spare points, for sums under these `hyperparameters` or else the model's own."""
     points = fused.inducing_points
-    count = len(points) + min(max(len(points), _LEAST_SPARE), _MOST_SPARE)
-    spare = enlarged(fused._prior.at(hyperparameters), points, candidates, count)[len(points) :]
-    asked = write_fused(fused) | {"spare_points": spare, "basis": hyperparameters}
-    return {_NEXT + name: value for name, value in asked.items()}
+    prior = fused._prior if hyperparameters is None else fused._prior.at(hyperparameters)
+    every = enlarged(prior, points, state["_candidates"], len(points) + int(state["_num_spare"]))
+    asked = {"spare_points": every[len(points) :], "basis": prior.hyperparameters}
+    return {_NEXT + name: value for name, value in (write_fused(fused) | asked).items()}

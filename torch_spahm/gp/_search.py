@@ -74,8 +74,8 @@ def ascend(
     factors: Sequence[Factor],
     scale: Tensor,
     box: Tensor,
-    slope: Tensor | None = None,
-    evaluations: int = 40,
+    slope: Tensor | None,
+    evaluations: int,
 ) -> Basis:
     """Raise the collapsed bound on the factors' evidence, from the best of these positions.
 

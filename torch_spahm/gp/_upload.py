@@ -22,6 +22,7 @@ from torch_spahm.gp._sums import Sums
 
 _MOST_GAIN = 0.05  # nats a row: for Gaussian noise, a tenth of its variance in squared error
 _WIDEST = 1.5  # of the prior's standard deviation
+_UNMOVED = 0.5**0.5  # above it, the rows have said less than the prior in every direction
 
 
 def describe(view: ModelView) -> dict[str, Tensor]:
@@ -90,6 +91,7 @@ def warn_if_undertrained(posterior: Posterior, sums: Sums | None) -> None:
         is_wide = moved.clamp_max(1) > 25 * (deviations**-2 - 1)
         unearned = moved[is_wide].sum() > 0.1 * moved.sum() > 0
         sign = "no rows could give its posterior" * bool(unearned or deviations.max() > _WIDEST)
+        sign = sign or "its posterior has barely left its prior" * bool(deviations.min() > _UNMOVED)
     if sign:
         warnings.warn(
             f"This model seems under-trained: {sign}. One round can fuse only what it has learned. "

@@ -52,7 +52,8 @@ class ModelView(ABC):
         if len(tasks) > 1 or tuple(holder.inducing_points.shape[:-2]) not in ((), (1,), tasks):
             raise UnsupportedModelError(
                 f"{type(core).__name__}: expected at most one batch dimension, which the points "
-                f"share or lack; got {tasks}, with inducing points of shape {tuple(holder.inducing_points.shape)}."
+                f"share or lack; got {tasks}, with inducing points of shape "
+                f"{tuple(holder.inducing_points.shape)}."
             )
         if name := transforms.unsupported_transform(model):
             raise UnsupportedModelError(
