@@ -103,7 +103,7 @@ KINDS = [
     sparse_gp("posterior"),
     sparse_gp("exact", learning_steps=1),
     sparse_gp("exact", refinement_rounds=1, name="exact-refined"),
-    sparse_gp("refine", settled_clients, refinement_rounds=2),
+    sparse_gp("refine", settled_clients, refinement_rounds=3),
     mixture("k-means", KMeans, 0),
     mixture("gaussian-mixture", GaussianMixture, 2),
     Kind("lda", topics.LDAAggregator, lda_clients, topics.FusedLDA, topic_shares),

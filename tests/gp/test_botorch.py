@@ -56,7 +56,7 @@ def test_clients_with_different_transforms_fuse_save_and_train_on():
     x, y = m.rows(0, 2.5)
     for holder in (model, fresh):
         holder.train()(10 * x)  # would learn the bounds again, were they not frozen
-        assert_close(predict(holder, observation_noise=True), expected, 0.5)  # of up to 600
+        assert_close(predict(holder, observation_noise=True), expected, 0.1)
         stored_x = holder.input_transform.untransform(holder.model.train_inputs[0])
         stored_y = holder.outcome_transform.untransform(holder.model.train_targets[:, None])[0]
         assert_close(stored_x, 10 * x, 1e-8)

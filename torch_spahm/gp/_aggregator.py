@@ -266,7 +266,7 @@ class GPAggregator(Aggregator):
         )
         # Only a point that was dropped or averaged leaves anything to gain by moving the others.
         moves = len(points) < len(own) and not self.refinement_rounds  # refinement does it better
-        return matched, search.basis(basis) if moves else basis
+        return matched, search.basis(basis) if moves and search.moves else basis
 
     def _matched(self, uploads: Sequence[Arrays], prior: Prior, family: Family | None) -> Matched:
         atoms = [upload["atoms"] for upload in uploads]
@@ -278,13 +278,16 @@ class GPAggregator(Aggregator):
         """Return the state that the rounds after the match need."""
         if self.mode == "posterior":
             return {}
-        basis, move = fused._posterior.basis, self.points is None
+        basis, move = fused._posterior.basis, self.points is None and search.moves
         scale = hyperparameter_scale(basis.prior, search.hyperparameters)
         if self.refinement_rounds or self.mode == "refine":
             return _refine.begin(fused, search.points, scale, search.limits, move, self.mode)
         agreed = all(torch.equal(own, noises[0]) for own in noises)
         fit_noise = bool(noises) and (self._steps > 0 or not agreed)
-        return {**_exact.begin(basis, scale, move), "_fit_noise": torch.tensor(fit_noise)}
+        return {
+            **_exact.begin(basis, scale, self.points is None),
+            "_fit_noise": torch.tensor(fit_noise),
+        }
 
     def _take_factors(self, state: Arrays, replies: Sequence[Arrays]) -> Arrays:
         prior, is_last = self._prior_of(state), state["_refined"] + 1 == self.refinement_rounds

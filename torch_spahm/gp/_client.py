@@ -109,14 +109,17 @@ class GPClient:
         if self._rows is not None:
             warn_of_raw_rows(view.points.reshape(-1, view.width), self._rows[0])
         if kept is None:
-            self._warn_of_doubts(mode)
-        upload = _upload.of_model(view) if kept is None else self._upload_again(kept, mode)
-        upload |= _upload.describe(view)
+            posterior = view.own_posterior()
+            self._warn_of_doubts(mode, posterior)
+            upload = _upload.of_model(view, posterior)
+        else:
+            upload = self._upload_again(kept, mode)
+        upload |= _upload.describe(view, upload["hyperparameters"])
         if self._names:
             upload["feature_names"] = pack_words(self._names)
         return _upload.without_factor(upload) if mode == "paper" else upload
 
-    def _warn_of_doubts(self, mode: str) -> None:
+    def _warn_of_doubts(self, mode: str, posterior: Posterior) -> None:
         view = self._view
         if view.tasks and view.likelihood is None:
             warnings.warn(
@@ -127,7 +130,7 @@ class GPClient:
             )
         if mode == "paper" or not view.forgets_own:
             return
-        if not (posterior := view.posterior()).root.any():
+        if not posterior.root.any():
             warnings.warn(
                 "DeltaVariationalDistribution has no covariance, so each inducing value counts as "
                 "one noisy observation, and the fused variances will be rough.",

@@ -102,19 +102,26 @@ def widened(posterior: Posterior, factors: Sequence[Factor]) -> Posterior:
 
     A client with few points fits to them whatever lies between them too. If P projects v onto
     what its points can express, and its rows have the Gram matrix G, that adds P·G·(I − P)·v to
-    its sums. Clients with like points make the same mistake. G is taken to be the clients' mean.
+    its sums. Clients with like points make the same mistake. G is taken to be the clients' mean,
+    which is right as far as their rows overlap, and the error is counted only that far.
     """
     basis, eye = posterior.basis, eye_like(posterior.root)
     inverse = solve_lower(posterior.root, eye)
     gram = (inverse.mT @ inverse - eye) / len(factors)
     whole, kept = torch.zeros_like(gram), torch.zeros_like(gram)
+    apart = torch.zeros_like(gram[..., :1, :1])
     for factor in factors:
         own = Basis(basis.prior, factor.points)
-        span = solve_lower(own.lower, basis.features(factor.points).mT)  # P = spanᵀ·span
+        features = basis.features(factor.points)
+        design = features @ factor.root
+        apart += (design.mT @ design).square().sum((-2, -1), keepdim=True)
+        span = solve_lower(own.lower, features.mT)  # P = spanᵀ·span
         seen = span @ gram
         whole += span.mT @ seen
         kept += span.mT @ (seen @ span.mT @ span)
-    error = torch.linalg.solve(eye + kept, whole - kept)
+    together = (len(factors) * gram).square().sum((-2, -1), keepdim=True)
+    overlap = (1 - apart / together.clamp_min(1e-300)).clamp_min(0)
+    error = overlap * torch.linalg.solve(eye + kept, whole - kept)
     root = cholesky(posterior.root @ posterior.root.mT + error @ error.mT)
     return Posterior(basis, posterior.mean, root)
 

@@ -12,7 +12,6 @@ import torch
 from gpytorch.constraints import Interval, Positive
 from torch import Tensor
 
-from torch_spahm._checks import MAX_MAGNITUDE
 from torch_spahm.errors import InputError
 
 TRANSFORMS = ("input_transform", "outcome_transform")
@@ -59,7 +58,7 @@ class Slot(NamedTuple):
         if self.constraint is not None:
             edges = [self.constraint.lower_bound.to(value), self.constraint.upper_bound.to(value)]
         both = torch.stack([edge.expand(self.tensor.shape).reshape(-1) for edge in edges])
-        return (both.log() if self.positive else both).clamp(-MAX_MAGNITUDE, MAX_MAGNITUDE)
+        return both.log() if self.positive else both
 
     def write(self, value: Tensor) -> None:
         value = value.to(self.tensor.device)

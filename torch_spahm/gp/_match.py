@@ -6,13 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_spahm._checks import MAX_MAGNITUDE
 from torch_spahm._moments import sum_by_label
 from torch_spahm.aggregation import Arrays
 from torch_spahm.families import Family, Gaussian
 from torch_spahm.fusion import Fusion
 from torch_spahm.gp._factors import Factor, condition, median, merged, stacked
-from torch_spahm.gp._messages import Layout, read_factor
+from torch_spahm.gp._messages import Layout, read_factor, read_limits
 from torch_spahm.gp._metric import lengthscales, log_spreads
 from torch_spahm.gp._points import enlarged, member_means, most_informative
 from torch_spahm.gp._posterior import Basis, Posterior
@@ -76,23 +75,24 @@ class Search(NamedTuple):
         hyperparameters: The clients' own, (J, P). Whatever they all agree on is left alone.
         limits: The least and the most that the clients' constraints allow, (2, P).
         points: All the clients' points, (C, D).
+        moves: Whether any client's model learns its points, and so the server may too.
     """
 
     factors: Sequence[Factor]
     hyperparameters: Tensor
     limits: Tensor
     points: Tensor
+    moves: bool
 
     @classmethod
     def of(cls, uploads: Sequence[Arrays], prior: Prior) -> "Search":
         layout = Layout(prior.width, prior.tasks)
         own = torch.stack([upload["hyperparameters"] for upload in uploads])
-        limits = MAX_MAGNITUDE * own.new_tensor([[-1], [1]]).expand(-1, own.shape[1])
-        if given := [upload["limits"] for upload in uploads if "limits" in upload]:
-            limits = torch.stack(torch.cat([own, *given]).aminmax(dim=0))
+        limits = torch.stack(torch.cat([own, *map(read_limits, uploads)]).aminmax(dim=0))
         weighted = zip(uploads, _weights(uploads, prior), strict=True)
         factors = [read_factor(upload, layout).weighted(weight) for upload, weight in weighted]
-        return cls(factors, own, limits, layout.points(torch.cat([u["atoms"] for u in uploads])))
+        points = layout.points(torch.cat([upload["atoms"] for upload in uploads]))
+        return cls(factors, own, limits, points, any("fixed_points" not in u for u in uploads))
 
     def posterior(self, basis: Basis) -> Posterior:
         return condition(basis, stacked(self.factors))[0]

@@ -46,7 +46,7 @@ class Layout(NamedTuple):
 def on_device(arrays: Arrays, device: torch.device | str | None) -> dict[str, Tensor]:
     """Move arrays, as float64. Text and counts stay integers."""
     return {
-        name: value.to(device, None if name in _INTEGERS else torch.float64)
+        name: value.to(device, None if name in _INTEGERS else torch.float64).contiguous()
         for name, value in arrays.items()
     }
 
@@ -56,6 +56,17 @@ def write_prior(prior: Prior, points: Tensor, noise: Tensor | None) -> dict[str,
     if "custom" in prior.blueprint:
         arrays["signature"] = prior.signature(points)
     return arrays if noise is None else arrays | {"noise": noise}
+
+
+def write_limits(limits: Tensor, hyperparameters: Tensor) -> dict[str, Tensor]:
+    """Send how far each hyperparameter may go, (2, P), as an angle, so that infinity is finite."""
+    return {"limits": (limits - hyperparameters).atan()}
+
+
+def read_limits(reply: Arrays) -> Tensor:
+    """A client that sends none has no constraints."""
+    own = reply["hyperparameters"]
+    return own + reply.get("limits", own.new_tensor([[-torch.inf], [torch.inf]]).atan()).tan()
 
 
 def write_factor(factor: Factor) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import torch
-from scipy.stats import binom
+from scipy.special import bdtrc
 from torch import Tensor
 
 from torch_spahm.gp._posterior import CHUNK
@@ -38,7 +38,7 @@ def warn_of_raw_rows(points: Tensor, x: Tensor) -> None:
             nearest < first.median()
         )
         found = int((close | is_row).sum())
-        if found > count and binom.sf(found - 1, len(points), _RARE) < _FALSE_ALARMS:
+        if found > count and bdtrc(found - 1, len(points), _RARE) < _FALSE_ALARMS:
             count, verb = found, "have barely left"
     if count:
         warnings.warn(

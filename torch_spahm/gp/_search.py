@@ -14,6 +14,7 @@ from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._sums import gradient_of
 
 _MOST_STARTS = 4
+_FLAT = 1e-4  # nats a natural step
 _TOLERANCE = 0.05  # nats that a whole step could gain
 _LEAST_EVALUATIONS = 10
 _WORK = 4e10  # of one search, in (inducing points)² × pseudo-observations × evaluations
@@ -102,7 +103,9 @@ def ascend(
             return -math.inf, torch.zeros_like(position)
         value = bound + slope @ (position - starts[0])
         gradient = gradient_of(tracked, points) + slope
-        return value.nan_to_num(-math.inf).item(), gradient.nan_to_num()
+        # Rprop goes by signs, and would follow the rounding in a gradient that should be zero.
+        gradient = torch.where((gradient * scale).abs() > _FLAT, gradient, 0.0)
+        return value.nan_to_num(-math.inf).item(), gradient
 
     inside = [start.clamp(*box) for start in starts]
     position = best = max(inside, key=lambda s: evaluate(s)[0]) if len(inside) > 1 else inside[0]

@@ -11,7 +11,7 @@ from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import ConvergenceWarning
 from torch_spahm.gp._factors import Factor, value_noise
 from torch_spahm.gp._linalg import cholesky, diagonal, solve_lower, times
-from torch_spahm.gp._messages import Layout, on_device, write_factor, write_prior
+from torch_spahm.gp._messages import Layout, on_device, write_factor, write_limits, write_prior
 from torch_spahm.gp._models import ModelView
 from torch_spahm.gp._models.likelihoods import known_noise, learned_mixing
 from torch_spahm.gp._models.shared import must_agree
@@ -25,11 +25,13 @@ _WIDEST = 1.5  # of the prior's standard deviation
 _UNMOVED = 0.5**0.5  # above it, the rows have said less than the prior in every direction
 
 
-def describe(view: ModelView) -> dict[str, Tensor]:
+def describe(view: ModelView, hyperparameters: Tensor) -> dict[str, Tensor]:
     """Return what the server must know of a model besides its posterior."""
-    about = {"limits": view.limits()}
+    about = write_limits(view.limits(), hyperparameters)
     if view.likelihood is not None:
         about["likelihood"] = pack_words([type(view.likelihood).__name__])
+    if not view.holder.inducing_points.requires_grad:
+        about["fixed_points"] = torch.tensor(1)
     if known_noise(view.likelihood) is not None:
         about["known_noise"] = torch.tensor(1)
     if learned_mixing(view.likelihood) is not None:
@@ -39,9 +41,8 @@ def describe(view: ModelView) -> dict[str, Tensor]:
     return about
 
 
-def of_model(view: ModelView) -> dict[str, Tensor]:
+def of_model(view: ModelView, posterior: Posterior) -> dict[str, Tensor]:
     """Return the points, values, prior and factor of a model that knows only its own rows."""
-    posterior = view.own_posterior()
     prior, points = posterior.basis.prior, posterior.basis.points
     if (mixing := learned_mixing(view.likelihood)) is not None:
         return _upload(prior, *_of_logits(posterior, mixing.detach().to(points)), None)
@@ -55,7 +56,7 @@ def of_model(view: ModelView) -> dict[str, Tensor]:
 def keep_own(view: ModelView) -> None:
     """Record in a model what it would upload, before other clients' evidence is mixed into it."""
     if view.forgets_own and view.record(OWN_UPLOAD) is None:
-        upload = of_model(view) if view.is_trained else {}
+        upload = of_model(view, view.own_posterior()) if view.is_trained else {}
         plain = {name: value.cpu().contiguous().clone() for name, value in upload.items()}
         view.set_record(OWN_UPLOAD, safetensors.torch.save(plain))
 
