@@ -13,6 +13,7 @@ from safetensors import safe_open
 from torch_spahm import InputError, gp, run_rounds
 from torch_spahm.gp._fine import points, scales
 from torch_spahm.gp._fine.layer import FineLayer
+from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_spahm.gp.PrivacyWarning")
 FILES = Path(__file__).parent / "files"
@@ -35,7 +36,9 @@ def sites(rough):
 @functools.cache
 def fused(rough=True, mode="fine", **options):
     models, data = sites(rough)
-    return gp.fuse_models(models, mode=mode, data=data, refinement_rounds=0, max_inducing=8, **options)
+    return gp.fuse_models(
+        models, mode=mode, data=data, refinement_rounds=0, max_inducing=8, **options
+    )
 
 
 def scores(model, rough=True):
@@ -47,7 +50,11 @@ def scores(model, rough=True):
 
 def random_layer(count, seed=0, device="cpu"):
     random = np.random.default_rng(seed)
-    parts = random.normal(size=(count, 2)) + 1e6, random.normal(size=count), random.integers(1, 5, count)
+    parts = (
+        random.normal(size=(count, 2)) + 1e6,
+        random.normal(size=count),
+        random.integers(1, 5, count),
+    )
     return FineLayer(*(torch.tensor(p, device=device).double() for p in (*parts, [0.5, 2.0], 0.75)))
 
 
@@ -109,9 +116,25 @@ def test_the_layer_finds_what_the_shared_model_misses_and_knows_its_error():
     assert fused()._fine.lengthscales[1] > 1000  # the second feature does not matter
 
 
+def test_flower_gives_the_same_layer_across_a_missed_round_and_a_resume(tmp_path):
+    def train(context, shared):
+        j = context.node_config["partition-id"]
+        is_away = (j, shared.config["server-round"]) == (1, 4)
+        return None if is_away else gp.GPClient(sites(True)[0][j], *sites(True)[1][j])
+
+    for rounds in (3, 4):
+        aggregator = gp.GPAggregator("fine", refinement_rounds=0, max_inducing=8)
+        strategy = SPAHMStrategy(aggregator=aggregator, checkpoint_dir=tmp_path)
+        result = simulate(strategy, client_app(train), 3, num_rounds=rounds)
+    assert [m["aggregated"] for m in result.train_metrics_clientapp.values()] == [0, 1]
+    torch.testing.assert_close(scores(gp.FusedGP.from_arrays(result.arrays)), scores(fused()))
+
+
 def test_far_from_its_points_the_layer_changes_nothing():
     x = torch.tensor([[500.0, 0]], dtype=torch.float64)
-    with_layer, without = (fused(mode=m).predict(x, observation_noise=True) for m in ("fine", "exact"))
+    with_layer, without = (
+        fused(mode=m).predict(x, observation_noise=True) for m in ("fine", "exact")
+    )
     torch.testing.assert_close(with_layer.mean, without.mean)
     torch.testing.assert_close(with_layer.variance, without.variance)
 

@@ -68,3 +68,14 @@ def test_the_committee_is_the_usual_formula_when_its_experts_share_a_prior():
     found = baselines.robust_committee(experts)(test)
     assert np.allclose(found.mean, variance * (beta * means / variances).sum(0), atol=1e-5)
     assert np.allclose(found.variance, variance + 0.25, atol=1e-5)
+
+
+def test_neighbours_add_the_change_at_the_five_nearest_stations_of_the_same_day():
+    def rows(days, longitudes, changes):
+        x = [[day, 1, 2022, 40, east, 0] for day, east in zip(days, longitudes, strict=True)]
+        previous = torch.full((len(x),), 50.0, dtype=torch.float64)
+        return Rows(torch.tensor(x).double(), previous + torch.tensor(changes), previous)
+
+    train = rows([1] * 6 + [2], [-90, -91, -92, -93, -94, -120, -90], [1, 2, 3, 4, 5, 99, -7])
+    predicted = baselines.neighbours(train)(rows([1, 2, 3], [-90.1] * 3, [0] * 3))
+    assert predicted.mean.tolist() == [53, 43, 50]
