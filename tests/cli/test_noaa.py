@@ -133,7 +133,8 @@ def test_the_demo_says_that_it_is_simulated(cli):
 def test_the_whole_demo(cli):
     assert cli("demo").status == 0
     usa = {name: scores["rmse_usa"] for name, scores in results("results/demo")["methods"].items()}
-    assert usa["spahm"] < usa["persistence"] < usa["local-50"]
+    assert 1.5 * usa["spahm-fine"] < usa["spahm"] < usa["persistence"] < usa["local-50"]
+    assert Path("results/demo/day.png").stat().st_size > 10_000
 
 
 @pytest.mark.slow

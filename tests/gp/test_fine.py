@@ -130,6 +130,11 @@ def test_flower_gives_the_same_layer_across_a_missed_round_and_a_resume(tmp_path
     torch.testing.assert_close(scores(gp.FusedGP.from_arrays(result.arrays)), scores(fused()))
 
 
+def test_a_predictions_covariance_has_its_variances():
+    predicted = fused().predict(draw(30, True, 5)[0], observation_noise=True)
+    torch.testing.assert_close(predicted.covariance_matrix.diagonal(), predicted.variance)
+
+
 def test_far_from_its_points_the_layer_changes_nothing():
     x = torch.tensor([[500.0, 0]], dtype=torch.float64)
     with_layer, without = (

@@ -20,5 +20,5 @@ def demo(
 
     settings = demo_settings(methods, engine)
     say("This weather is simulated. For NOAA's measurements, see: torch-spahm noaa --help")
-    weather = simulate_weather(stations=12, days=31, seed=seed)
+    weather = simulate_weather(stations=4, days=150, seed=seed)
     run_and_report(weather, "simulated weather", settings, seed=seed, repeats=repeats, out=out)

@@ -1,5 +1,6 @@
 """The server's half of every mode."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch_spahm._arrays import unpack_words
 from torch_spahm._checks import require_count, require_shapes
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
-from torch_spahm.errors import InputError
+from torch_spahm.errors import InputError, UnmatchedWarning
 from torch_spahm.families import Family
 from torch_spahm.gp import _exact, _messages, _refine
 from torch_spahm.gp._agreement import common_description
@@ -298,7 +299,9 @@ class GPAggregator(Aggregator):
     def _matched(self, uploads: Sequence[Arrays], prior: Prior, family: Family | None) -> Matched:
         atoms = [upload["atoms"] for upload in uploads]
         holders = [u.get("counts", torch.ones_like(u["atoms"][:, 0])).double() for u in uploads]
-        matched = Matched.of(self._fuse_atoms(atoms, family), atoms, holders)
+        # A site whose inputs lie apart from the others' shares no point, and that is no fault.
+        with warnings.catch_warnings(action="ignore", category=UnmatchedWarning):
+            matched = Matched.of(self._fuse_atoms(atoms, family), atoms, holders)
         return matched.thinned(prior, self.num_inducing or self.max_inducing)
 
     def _begin(self, fused: FusedGP, search: Search, noises: Sequence[Tensor]) -> Arrays:

@@ -50,23 +50,25 @@ class Predictor:
         device = self._prior.units.scale.device
         mean, layer = self._mean_at(inputs.to(device)), self._fine
         noise = self._noise_at(inputs.to(device)) if observation_noise or layer else None
+        # Near its points the fine layer corrects the shared model's error too, and `left` of the
+        # variance remains. It also explains its share of what that model calls noise.
+        left, share = mean.new_ones(len(inputs)), 0.0
         if layer is not None:
-            given = layer.condition(inputs.to(device))
-            mean = mean + layer.mean(given)
-        # The fine layer explains its share of what the shared model calls noise.
-        rest = observation_noise * (1 - layer.share if layer else 1)
+            given, share = layer.condition(inputs.to(device)), float(layer.share)
+            mean, left = mean + layer.mean(given), given.variance / share
+        rest = observation_noise * (1 - share)
 
         def variance(at: Tensor) -> Tensor:
-            latent = self._variance_at(at.to(device))
-            unknown = given.variance if layer else 0
-            return latent if noise is None else latent + noise * (rest + unknown)
+            latent = left * self._variance_at(at.to(device))
+            return latent if noise is None else latent + noise * (rest + share * left)
 
         def dense(at: Tensor) -> Tensor:
             latent = self._covariance_at(at.to(device))
             if noise is None:
                 return latent
             if layer is not None:
-                latent = latent + noise.outer(noise).sqrt() * layer.covariance(at.to(device))
+                own = noise.outer(noise).sqrt() * layer.covariance(at.to(device))
+                latent = left.outer(left).sqrt() * latent + own
             return latent + torch.diag_embed(noise * rest)
 
         batch = inputs.to(like).expand(*self._prior.tasks, -1, -1)

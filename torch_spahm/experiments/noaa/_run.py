@@ -106,7 +106,7 @@ def _draw_day(task: Task, trial: Trial, is_made_up: bool) -> Figure:
         )
     trained_on = np.count_nonzero(trial.pooled_rows.dates() == date)
     title = (
-        f"{pd.Timestamp(str(round(float(date)))):%d %B %Y}{', simulated' * is_made_up}: "
+        f"{pd.Timestamp(str(round(float(date)))):%Y-%m-%d}{', simulated' * is_made_up}: "
         f"{len(rows):,} stations, of which {trained_on:,} were trained on"
     )
     return plot_day(rows.x[:, PLACE].numpy(), rows.previous.numpy(), shown, title)

@@ -76,5 +76,5 @@ def noaa_settings(methods: str | None, *, lag: bool, **options: Any) -> Settings
 
 def demo_settings(methods: str | None, engine: Engine) -> Settings:
     chosen = choose_methods(methods, METHODS, default=(*_BASELINES, "spahm", "spahm-fine"))
-    budget: dict[str, Any] = {"max_inducing": 60, "test_rows": 2000, "local_iterations": 30}
-    return Settings(chosen, rows=300, engine=engine, **budget)
+    budget: dict[str, Any] = {"max_inducing": 150, "learning_steps": 0, "local_iterations": 30}
+    return Settings(chosen, rows=None, engine=engine, test_rows=2000, **budget)

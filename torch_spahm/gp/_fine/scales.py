@@ -57,6 +57,8 @@ def learn(x: np.ndarray, residuals: np.ndarray, spread: np.ndarray) -> Scales:
                 best, best_gain = position, found.gains.sum()
             # A unit prior on each step stills the directions about which the rows say nothing.
             step = np.linalg.solve(found.information + np.eye(len(position)), found.gradient)
+            if step @ found.gradient < 1:  # under half a nat is left to gain
+                break
             position = (position + step.clip(-1, 1)).clip(centre - reach, centre + reach)
     gains = score(best, x, residuals, held_out).gains
     return Scales(best, float(gains.sum()), float(len(gains) * gains.var()))
