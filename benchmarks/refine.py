@@ -15,6 +15,7 @@ import matplotlib.pyplot as plt
 import sites
 import torch
 from flwr.app import MetricRecord
+from flwr.serverapp import ServerApp
 from rich.progress import track
 
 from torch_spahm import gp
@@ -37,12 +38,20 @@ def refine(task, models, rounds, fraction):
         if server_round == 0:
             return None
         fused = gp.FusedGP.from_arrays(arrays)
-        return MetricRecord(sites.scores(fused.predict(task.test[0]), fused.noise, task.test[1]))
+        scores = sites.scores(fused.predict(task.test[0]), fused.noise, task.test[1])
+        print(f"Round {server_round}: {scores}", flush=True)
+        return MetricRecord(scores)
 
     aggregator = gp.GPAggregator("refine", refinement_rounds=rounds)
     app = client_app(lambda context, shared: clients[context.node_config["partition-id"]])
     strategy = SPAHMStrategy(fraction, 0, aggregator=aggregator)
-    result = simulate(strategy, app, len(clients), evaluate_fn=evaluate)
+    server = ServerApp()
+
+    @server.main()
+    def main(grid, context):
+        strategy.start(grid, num_rounds=aggregator.num_rounds, evaluate_fn=evaluate)
+
+    result = simulate(server, app, len(clients), progress=False)
     return [*map(dict, result.evaluate_metrics_serverapp.values())], result.arrays["atoms"].shape[0]
 
 
@@ -92,6 +101,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("results/refine"))
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--sample", action="store_true", help="also ask half the sites a round")
     options = parser.parse_args()
     warnings.simplefilter("ignore", gp.PrivacyWarning)  # the tutorial starts its points at rows
     torch.manual_seed(options.seed)
@@ -103,8 +113,9 @@ def main():
     curves = {}
     curves["refine"], size = refine(task, models, options.rounds, 1.0)
     found = {"name": options.name, "points": size, "pooled": pooled(task, size), "curves": curves}
-    print("pooled", found["pooled"], "refine", curves["refine"][10:11], curves["refine"][-1])
-    curves["refine, half the sites a round"], _ = refine(task, models, options.rounds, 0.5)
+    print(f"Pooled, with {size} points: {found['pooled']}", flush=True)
+    if options.sample:
+        curves["refine, half the sites a round"], _ = refine(task, models, options.rounds, 0.5)
     curves["FedAvg"], found["FedAvg's steps and rate"] = fedavg(task, size, options.rounds + 1)
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / f"{options.name}.json").write_text(json.dumps(found, indent=1))

@@ -13,6 +13,7 @@ import gpytorch
 import matplotlib.pyplot as plt
 import torch
 from flwr.app import MetricRecord
+from flwr.serverapp import ServerApp
 from gpytorch import kernels, variational
 from sklearn.datasets import load_digits
 
@@ -87,7 +88,15 @@ alone = max(accuracy(local_model(j)[0](pixels[is_test])) for j in range(CLIENTS)
 print(f"The best client alone: {alone:.1%} right")
 aggregator = gp.GPAggregator("refine", refinement_rounds=arguments.rounds)
 strategy = SPAHMStrategy(fraction_evaluate=0, min_available_nodes=CLIENTS, aggregator=aggregator)
-simulate(strategy, client_app(train), CLIENTS, evaluate_fn=evaluate)
+server = ServerApp()
+
+
+@server.main()
+def main(grid, context):
+    strategy.start(grid, num_rounds=aggregator.num_rounds, evaluate_fn=evaluate)
+
+
+simulate(server, client_app(train), CLIENTS)
 
 figure, axes = plt.subplots(figsize=(5, 3), layout="constrained")
 axes.plot(accuracies.keys(), accuracies.values(), marker="o", label="Fused")

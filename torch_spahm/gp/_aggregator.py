@@ -37,7 +37,7 @@ class GPAggregator(Aggregator):
             GP on the pooled rows. "personal" is "exact" with a local correction.
         max_inducing: The most fused points. Past it, the most informative are kept.
         num_inducing: Exactly how many fused points, whether the match finds more or fewer.
-        refinement_rounds: By default 10 in the refine mode, and 3 in the exact and personal modes.
+        refinement_rounds: By default 10 in the refine mode, and 2 in the exact and personal modes.
         learning_steps: In the exact and personal modes, take this many gradient steps up the pooled
             bound instead of refining. Each costs two rounds.
         learning_rows: The most rows of one client that refinement or those steps read, in the exact
@@ -82,14 +82,16 @@ class GPAggregator(Aggregator):
         self.learning_steps, self.learning_rows = learning_steps, learning_rows
         if learning_steps and not self._ends_with_sums:
             raise InputError(f"learning_steps needs mode='exact' or 'personal', got {mode!r}.")
-        if refinement_rounds and (learning_steps or mode not in _refine.ROUNDS):
+        if refinement_rounds and (learning_steps or mode not in _refine.PLANS):
             raise InputError(
                 "refinement_rounds needs mode='refine', or 'exact' or 'personal' without "
                 f"learning_steps; got {mode!r}."
             )
         if refinement_rounds is None:
             has_steps = learning_steps is not None and self._ends_with_sums
-            refinement_rounds = 0 if has_steps else _refine.ROUNDS.get(mode, 0)
+            refinement_rounds = (
+                0 if has_steps or mode not in _refine.PLANS else _refine.PLANS[mode].rounds
+            )
         self.refinement_rounds = refinement_rounds
         if mode == "paper" and not (points is None and num_inducing is None):
             raise InputError(
@@ -281,7 +283,9 @@ class GPAggregator(Aggregator):
         basis, move = fused._posterior.basis, self.points is None and search.moves
         scale = hyperparameter_scale(basis.prior, search.hyperparameters)
         if self.refinement_rounds or self.mode == "refine":
-            return _refine.begin(fused, search.points, scale, search.limits, move, self.mode)
+            return _refine.begin(
+                fused, search.points, scale, search.limits, move, _refine.PLANS[self.mode]
+            )
         agreed = all(torch.equal(own, noises[0]) for own in noises)
         fit_noise = bool(noises) and (self._steps > 0 or not agreed)
         return {

@@ -10,6 +10,7 @@ by the clients' exact gradients. For the points, those gradients do more harm th
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,16 +28,22 @@ from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._search import ascend, point_scale, position_of
 from torch_spahm.gp._sums import total
 
-ROUNDS = {"exact": 3, "personal": 3, "refine": 10}
-"""How many rounds of refinement each mode takes by default."""
 
-# Spare points for each fused one. Bytes grow as the square of the points.
-_SPARE = {"exact": 1.0, "personal": 1.0, "refine": 3.0}
-_EVALUATIONS = 40
+class Plan(NamedTuple):
+    """How a mode refines. Bytes grow as the square of the points, and time with the evaluations."""
+
+    rounds: int  # by default
+    spare: float  # points for each fused one
+    evaluations: int  # of the bound, in each of the server's searches
+
+
+_FEW_ROUNDS = Plan(2, 1.45, 160)
+PLANS = {"exact": _FEW_ROUNDS, "personal": _FEW_ROUNDS, "refine": Plan(10, 3.0, 40)}
+
 _NEXT = "_next/"
 _FACTOR = ("points", "root", "targets")
 _LEAST_SPARE, _MOST_SPARE = 30, 800
-_SURVEY = 1.5  # the longest lengthscale of the first round's sums, in standard deviations
+_SURVEY = 3.0  # the longest lengthscale of the first round's sums, in standard deviations
 _FIRST_REACH, _REACH = 1.0, 0.5  # of the trust region, in natural steps
 _GROW, _SHRINK = 1.2, 0.5
 # A factor has no terms between classes, which leaves out up to half of a softmax's curvature. For
@@ -46,7 +53,7 @@ _HALVINGS = 8
 
 
 def begin(
-    fused: FusedGP, candidates: Tensor, scale: Tensor, limits: Tensor, move: bool, mode: str
+    fused: FusedGP, candidates: Tensor, scale: Tensor, limits: Tensor, move: bool, plan: Plan
 ) -> Arrays:
     """Return the state that the first round of refinement starts from.
 
@@ -64,9 +71,8 @@ def begin(
     state = {
         "_refined": torch.tensor(0),
         "_candidates": candidates,
-        "_num_spare": torch.tensor(int(_SPARE[mode] * len(points))).clamp(
-            _LEAST_SPARE, _MOST_SPARE
-        ),
+        "_num_spare": torch.tensor(int(plan.spare * len(points))).clamp(_LEAST_SPARE, _MOST_SPARE),
+        "_evaluations": torch.tensor(plan.evaluations),
         "_hyperparameter_scale": scale,
         "_limits": limits,
         "_reach": _FIRST_REACH * reach,
@@ -170,7 +176,9 @@ def _step(state: Arrays, basis: Basis, evidence: Factor, slope: Tensor) -> tuple
     box = torch.stack([position - reach * scale, position + reach * scale])
     box[:, :size] = box[:, :size].clamp(*state["_limits"])
     slope = torch.cat([slope, torch.zeros_like(position[size:])])
-    moved = ascend(basis.prior, [position], [evidence], scale, box, slope, _EVALUATIONS)
+    moved = ascend(
+        basis.prior, [position], [evidence], scale, box, slope, int(state["_evaluations"])
+    )
     move = position_of(moved) - position
     reach = reach * torch.where(move * state["_move"] < 0, _SHRINK, _GROW)
     return moved, {"_move": move, "_reach": reach.clamp_max(_REACH)}

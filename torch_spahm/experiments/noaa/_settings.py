@@ -23,7 +23,7 @@ class Settings:
         lag: Whether the previous day's temperature is a feature.
         max_inducing: The most fused points. Past it, the most informative are kept.
         learning_steps: Gradient steps up the pooled bound in the methods that send exact sums, or
-            None for three rounds in which the server learns by itself.
+            None for two rounds in which the server learns by itself.
         learning_rows: The most rows of a state that this learning reads. The last sums read all.
         test_rows: The size of the USA test set, and of the states' own test sets together.
         local_iterations: The L-BFGS budget of each state's model.
@@ -42,7 +42,7 @@ class Settings:
     test_rows: int = 10_000
     local_iterations: int = 200
     local_search_rows: int = 10_000
-    pooled_iterations: int = 100
+    pooled_iterations: int = 300
     pooled_search_rows: int = 100_000
 
 
