@@ -140,8 +140,9 @@ class GPAggregator(Aggregator):
         if stage == REFINE:
             request, is_last = latest | _refine.request(state), not self._ends_with_sums
         else:
-            request, is_last = _exact.request(stage, state), _exact.is_last(state, self._steps)
-            request = {**{k: v for k, v in latest.items() if k in ("mode", *ABOUT)}, **request}
+            is_last = _exact.is_last(state, self._steps)
+            request = {k: v for k, v in latest.items() if k in ("mode", *ABOUT)}
+            request |= _exact.request(stage, state)
         if self.learning_rows is None or is_last:
             return request
         return {**request, "max_rows": torch.tensor(self.learning_rows)}
@@ -244,7 +245,7 @@ class GPAggregator(Aggregator):
             if self.mode == "posterior":
                 posterior = widened(posterior, search.factors)
             fused = FusedGP(posterior, noise)
-            state = write_fused(fused) | self._begin(fused, search, noises)
+            state = {**write_fused(fused), **self._begin(fused, search, noises)}
         state |= {**self.request(MATCH, {}), **about, "counts": matched.counts}
         return Aggregate(state, [matched.assignments[order.index(j)] for j in range(len(order))])
 

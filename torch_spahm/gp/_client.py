@@ -55,7 +55,8 @@ class GPClient:
         self._rows = None
         if rows is not None:
             has_labels = np.ndim(rows[1]) == 1 and not self._is_gaussian
-            x, y = as_rows(*rows, view.width, () if has_labels else view.tasks, self._names)
+            tasks = () if has_labels else view.tasks
+            x, y = as_rows(rows[0], rows[1], view.width, tasks, self._names)
             self._rows = x.to(view.device), y.to(view.device)
 
     def reply(self, stage: str, shared: Arrays) -> Arrays:

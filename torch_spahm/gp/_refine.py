@@ -54,7 +54,7 @@ _HALVINGS = 8
 
 def begin(
     fused: FusedGP, candidates: Tensor, scale: Tensor, limits: Tensor, move: bool, plan: Plan
-) -> Arrays:
+) -> dict[str, Tensor]:
     """Return the state that the first round of refinement starts from.
 
     That round's sums are taken under short lengthscales. Sums under long ones hold nothing of the
@@ -85,7 +85,7 @@ def begin(
     return state | _ask_about(state, fused, survey)
 
 
-def request(state: Arrays) -> Arrays:
+def request(state: Arrays) -> dict[str, Tensor]:
     """Return the model to refine, with its ``"spare_points"`` and the number of this ``"step"``."""
     asked = {k.removeprefix(_NEXT): v for k, v in state.items() if k.startswith(_NEXT)}
     return asked | {"step": state["_refined"]}
@@ -117,8 +117,9 @@ def take_factors(
 
     def weight(reply: Arrays) -> Tensor:
         """Bring a factor from the noise that it was made with to the shared one."""
-        has_noise = noise is not None and "noise" in reply
-        return reply["noise"] / noise if has_noise else basis.points.new_ones(())
+        if noise is None or "noise" not in reply:
+            return basis.points.new_ones(())
+        return reply["noise"] / noise
 
     factors = [read_factor(r, layout).weighted(weight(r)) for r in replies if "step" not in r]
     slope = torch.zeros_like(prior.hyperparameters)
@@ -145,7 +146,7 @@ def take_factors(
     following = FusedGP(condition(moved, [evidence])[0], noise)
     if is_survey:  # whose sums suit the kernel that was learned from them better than the old one
         state |= write_fused(following)
-    return state | steps | _remember(evidence) | _ask_about(state, following)
+    return {**state, **steps, **_remember(evidence), **_ask_about(state, following)}
 
 
 def _damp(state: Arrays, current: Posterior, factors: list[Factor]) -> tuple[Arrays, list[Factor]]:
@@ -168,7 +169,9 @@ def _damp(state: Arrays, current: Posterior, factors: list[Factor]) -> tuple[Arr
     return {**state, "_shift": shift, "_share": (share * _GROW).clamp_max(_DAMPING)}, mixed
 
 
-def _step(state: Arrays, basis: Basis, evidence: Factor, slope: Tensor) -> tuple[Basis, Arrays]:
+def _step(
+    state: Arrays, basis: Basis, evidence: Factor, slope: Tensor
+) -> tuple[Basis, dict[str, Tensor]]:
     """Climb within a trust region, which narrows along each coordinate that turns back."""
     position, size = position_of(basis), len(basis.prior.hyperparameters)
     scale = torch.cat([state["_hyperparameter_scale"], point_scale(basis)])
@@ -200,11 +203,13 @@ def _pooled_noise(replies: Sequence[Arrays]) -> Tensor:
     return errors.sum(0) / sum(reply["num_rows"] for reply in replies)
 
 
-def _remember(factor: Factor) -> Arrays:
+def _remember(factor: Factor) -> dict[str, Tensor]:
     return {f"_factor/{name}": getattr(factor, name) for name in _FACTOR}
 
 
-def _ask_about(state: Arrays, fused: FusedGP, hyperparameters: Tensor | None = None) -> Arrays:
+def _ask_about(
+    state: Arrays, fused: FusedGP, hyperparameters: Tensor | None = None
+) -> dict[str, Tensor]:
     """Choose the spare points, for sums under these `hyperparameters` or else the model's own."""
     points = fused.inducing_points
     prior = fused._prior if hyperparameters is None else fused._prior.at(hyperparameters)
