@@ -10,6 +10,7 @@ by the clients' exact gradients. For the points, those gradients do more harm th
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,16 +35,22 @@ from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._search import ascend, point_scale, position_of
 from torch_spahm.gp._sums import total
 
-ROUNDS = {**dict.fromkeys(EXACT_MODES, 3), "refine": 10}
-"""How many rounds of refinement each mode takes by default."""
 
-# Spare points for each fused one. Bytes grow as the square of the points.
-_SPARE = {**dict.fromkeys(EXACT_MODES, 1.0), "refine": 3.0}
-_EVALUATIONS = 40
+class Plan(NamedTuple):
+    """How a mode refines. Bytes grow as the square of the points, and time with the evaluations."""
+
+    rounds: int  # by default
+    spare: float  # points for each fused one
+    evaluations: int  # of the bound, in each of the server's searches
+
+
+_FEW_ROUNDS = Plan(2, 1.45, 160)
+PLANS = {**dict.fromkeys(EXACT_MODES, _FEW_ROUNDS), "refine": Plan(10, 3.0, 40)}
+
 _NEXT = "_next/"
 _FACTOR = ("points", "root", "targets")
 _LEAST_SPARE, _MOST_SPARE = 30, 800
-_SURVEY = 1.5  # the longest lengthscale of the first round's sums, in standard deviations
+_SURVEY = 3.0  # the longest lengthscale of the first round's sums, in standard deviations
 _FIRST_REACH, _REACH = 1.0, 0.5  # of the trust region, in natural steps
 _GROW, _SHRINK = 1.2, 0.5
 # A factor has no terms between classes, which leaves out up to half of a softmax's curvature. For
@@ -53,8 +60,8 @@ _HALVINGS = 8
 
 
 def begin(
-    fused: FusedGP, candidates: Tensor, scale: Tensor, limits: Tensor, move: bool, mode: str
-) -> Arrays:
+    fused: FusedGP, candidates: Tensor, scale: Tensor, limits: Tensor, move: bool, plan: Plan
+) -> dict[str, Tensor]:
     """Return the state that the first round of refinement starts from.
 
     That round's sums are taken under short lengthscales. Sums under long ones hold nothing of the
@@ -71,9 +78,8 @@ def begin(
     state = {
         "_refined": torch.tensor(0),
         "_candidates": candidates,
-        "_num_spare": torch.tensor(int(_SPARE[mode] * len(points))).clamp(
-            _LEAST_SPARE, _MOST_SPARE
-        ),
+        "_num_spare": torch.tensor(int(plan.spare * len(points))).clamp(_LEAST_SPARE, _MOST_SPARE),
+        "_evaluations": torch.tensor(plan.evaluations),
         "_hyperparameter_scale": scale,
         "_limits": limits,
         "_reach": _FIRST_REACH * reach,
@@ -86,7 +92,7 @@ def begin(
     return state | _ask_about(state, fused, survey)
 
 
-def request(state: Arrays) -> Arrays:
+def request(state: Arrays) -> dict[str, Tensor]:
     """Return the model to refine, with its ``"spare_points"`` and the number of this ``"step"``."""
     asked = {k.removeprefix(_NEXT): v for k, v in state.items() if k.startswith(_NEXT)}
     return asked | {"step": state["_refined"]}
@@ -118,8 +124,9 @@ def take_factors(
 
     def weight(reply: Arrays) -> Tensor:
         """Bring a factor from the noise that it was made with to the shared one."""
-        has_noise = noise is not None and "noise" in reply
-        return reply["noise"] / noise if has_noise else basis.points.new_ones(())
+        if noise is None or "noise" not in reply:
+            return basis.points.new_ones(())
+        return reply["noise"] / noise
 
     factors = [read_factor(r, layout).weighted(weight(r)) for r in replies if "step" not in r]
     slope = torch.zeros_like(prior.hyperparameters)
@@ -146,7 +153,7 @@ def take_factors(
     following = FusedGP(condition(moved, [evidence])[0], noise)
     if is_survey:  # whose sums suit the kernel that was learned from them better than the old one
         state |= write_fused(following)
-    return state | steps | _remember(evidence) | _ask_about(state, following)
+    return {**state, **steps, **_remember(evidence), **_ask_about(state, following)}
 
 
 def _damp(state: Arrays, current: Posterior, factors: list[Factor]) -> tuple[Arrays, list[Factor]]:
@@ -169,7 +176,9 @@ def _damp(state: Arrays, current: Posterior, factors: list[Factor]) -> tuple[Arr
     return {**state, "_shift": shift, "_share": (share * _GROW).clamp_max(_DAMPING)}, mixed
 
 
-def _step(state: Arrays, basis: Basis, evidence: Factor, slope: Tensor) -> tuple[Basis, Arrays]:
+def _step(
+    state: Arrays, basis: Basis, evidence: Factor, slope: Tensor
+) -> tuple[Basis, dict[str, Tensor]]:
     """Climb within a trust region, which narrows along each coordinate that turns back."""
     position, size = position_of(basis), len(basis.prior.hyperparameters)
     scale = torch.cat([state["_hyperparameter_scale"], point_scale(basis)])
@@ -177,7 +186,9 @@ def _step(state: Arrays, basis: Basis, evidence: Factor, slope: Tensor) -> tuple
     box = torch.stack([position - reach * scale, position + reach * scale])
     box[:, :size] = box[:, :size].clamp(*state["_limits"])
     slope = torch.cat([slope, torch.zeros_like(position[size:])])
-    moved = ascend(basis.prior, [position], [evidence], scale, box, slope, _EVALUATIONS)
+    moved = ascend(
+        basis.prior, [position], [evidence], scale, box, slope, int(state["_evaluations"])
+    )
     move = position_of(moved) - position
     reach = reach * torch.where(move * state["_move"] < 0, _SHRINK, _GROW)
     return moved, {"_move": move, "_reach": reach.clamp_max(_REACH)}
@@ -199,11 +210,13 @@ def _pooled_noise(replies: Sequence[Arrays]) -> Tensor:
     return errors.sum(0) / sum(reply["num_rows"] for reply in replies)
 
 
-def _remember(factor: Factor) -> Arrays:
+def _remember(factor: Factor) -> dict[str, Tensor]:
     return {f"_factor/{name}": getattr(factor, name) for name in _FACTOR}
 
 
-def _ask_about(state: Arrays, fused: FusedGP, hyperparameters: Tensor | None = None) -> Arrays:
+def _ask_about(
+    state: Arrays, fused: FusedGP, hyperparameters: Tensor | None = None
+) -> dict[str, Tensor]:
     """Choose the spare points, for sums under these `hyperparameters` or else the model's own."""
     points = fused.inducing_points
     prior = fused._prior if hyperparameters is None else fused._prior.at(hyperparameters)

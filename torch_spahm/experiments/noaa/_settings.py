@@ -36,7 +36,7 @@ class Settings:
         lag: Whether the previous day's temperature is a feature.
         max_inducing: The most fused points. Past it, the most informative are kept.
         learning_steps: Gradient steps up the pooled bound in the methods that send exact sums, or
-            None for three rounds in which the server learns by itself.
+            None for two rounds in which the server learns by itself.
         learning_rows: The most rows of a state that this learning reads. The last sums read all.
         split: What is held out: any rows, some stations, or the last days.
         min_rows: The fewest rows that a point of the fine layer stands for.
@@ -63,7 +63,7 @@ class Settings:
     test_rows: int = 10_000
     local_iterations: int = 200
     local_search_rows: int = 10_000
-    pooled_iterations: int = 100
+    pooled_iterations: int = 300
     pooled_search_rows: int = 100_000
 
 
