@@ -15,6 +15,7 @@ from torch_spahm.families import Family
 from torch_spahm.mixtures._components import STATISTICS, Components, common_kind, pool
 from torch_spahm.mixtures._em import maximize
 from torch_spahm.mixtures._matching import match
+from torch_spahm.mixtures._scaling import Scaling, agree
 from torch_spahm.prior import BetaBernoulli
 
 
@@ -73,7 +74,8 @@ class MixtureAggregator(Aggregator):
         if stage != MATCH:
             return ()  # `check` has held each array to the state's sizes
         names = unpack_words(reply, "features")
-        return f"the features {names}" if names else f"{reply['atoms'].shape[1]} unnamed features"
+        found = f"the features {names}" if names else f"{reply['atoms'].shape[1]} unnamed features"
+        return found + " through a scaler" * ("scale" in reply)
 
     def check(self, stage: str, state: Arrays, reply: Arrays) -> None:
         sent = Components.read(reply)
@@ -82,6 +84,7 @@ class MixtureAggregator(Aggregator):
             if sent.kind != (kind := Components.read(state).kind):
                 raise InputError(f"expected statistics of the kind {kind!r}, got {sent.kind!r}")
             return
+        Scaling.read(reply)
         require_shapes(reply, {"num_rows": (), "reg_covar": ()})
         if reply["num_rows"] < 0 or reply["reg_covar"] < 0 or not sent.sizes.sum() > 0:
             raise InputError("expected a component with rows, and no negative count or reg_covar")
@@ -112,6 +115,9 @@ class MixtureAggregator(Aggregator):
         typical = sum(counted) / sum(map(bool, counted)) if any(counted) else 1.0
         kind = common_kind(part.kind for part in parts)
         reg_covar = max(float(reply["reg_covar"]) for reply in replies)
+        scalings = [own for reply in replies if (own := Scaling.read(reply))]
+        if common := scalings and agree(scalings, [rows or typical for rows in counted]):
+            parts = [common.convert(*each, reg_covar) for each in zip(parts, scalings, strict=True)]
         used = []
         for part, num_rows in zip(parts, counted, strict=True):
             scaled = part._replace(sizes=part.sizes / part.sizes.sum() * (num_rows or typical))
@@ -125,6 +131,7 @@ class MixtureAggregator(Aggregator):
             "single": torch.tensor(all(r["atoms"].dtype == torch.float32 for r in replies)),
             "scores": torch.zeros(0, dtype=torch.float64),
             "_reg_covar": torch.tensor(reg_covar, dtype=torch.float64),
+            **(common._asdict() if common else {}),
         }
         assignments = [
             rows.new_full((len(part.sizes),), -1).masked_scatter_(part.sizes > 0, rows)

@@ -14,6 +14,7 @@ from torch_spahm.mixtures._components import STATISTICS, Components
 from torch_spahm.mixtures._em import summarize
 from torch_spahm.mixtures._estimators import read_model
 from torch_spahm.mixtures._fused import FusedMixture
+from torch_spahm.mixtures._scaling import Scaling, split_pipeline
 
 _REG_COVAR = 1e-6  # scikit-learn's default
 
@@ -24,16 +25,17 @@ class MixtureClient:
     It remembers nothing between messages, so a new one can be made for each.
 
     Args:
-        model: A fitted `KMeans`, `MiniBatchKMeans`, `GaussianMixture`, `BayesianGaussianMixture`
-            or `DirichletProcessMixture`.
+        model: A fitted `KMeans`, `MiniBatchKMeans`, `BisectingKMeans`, `GaussianMixture`,
+            `BayesianGaussianMixture` or `DirichletProcessMixture`; or a pipeline of scalers and one.
         x: Its rows, (N, D). Only refinement needs them.
         num_rows: How many rows the model stands for: by default those of `x`, or those that the
             model counted. A `GaussianMixture` counts none, and then weighs as an average client.
     """
 
     def __init__(self, model: Any, x: Any = None, *, num_rows: int | None = None) -> None:
-        self._components, counted = read_model(model)
         self._features = [str(name) for name in getattr(model, "feature_names_in_", ())]
+        self._scaling, model = split_pipeline(model)
+        self._components, counted = read_model(model)
         is_kmeans = self._components.kind == "kmeans"
         self._reg_covar = getattr(model, "reg_covar", 0.0)
         if not is_kmeans and not hasattr(model, "reg_covar"):
@@ -54,7 +56,7 @@ class MixtureClient:
             raise InputError(f"Expected the stage {MATCH!r} or {STATISTICS!r}, got {stage!r}.")
         if self._rows is None:
             raise InputError("Refinement needs the client's rows: pass them as data, or as x.")
-        summary, score = summarize(Components.read(shared, "cpu"), self._rows)
+        summary, score = summarize(Components.read(shared, "cpu"), self._in(Scaling.read(shared)))
         return summary.write() | {"score": torch.tensor(score, dtype=torch.float64)}
 
     def predictor(self, result: Arrays) -> Any:
@@ -65,14 +67,19 @@ class MixtureClient:
         own = self._components
         if own.kind == "kmeans" and self._rows is not None and len(self._rows):
             # The model records one variance for all its clusters, but the rows show each one's.
-            measured, _ = summarize(own, self._rows)
+            measured, _ = summarize(own, self._in(self._scaling))
             own = measured._replace(sizes=measured.sizes / len(self._rows), means=own.means)
         return own.write() | {
             "atoms": own.means.float() if self._is_single else own.means,
             "num_rows": torch.tensor(self._num_rows or 0, dtype=torch.float64),
             "reg_covar": torch.tensor(self._reg_covar, dtype=torch.float64),
             "features": pack_words(self._features),
+            **(self._scaling._asdict() if self._scaling else {}),
         }
+
+    def _in(self, scaling: Scaling | None) -> np.ndarray:
+        assert self._rows is not None
+        return scaling.apply(self._rows) if scaling else self._rows
 
     def _read_rows(self, x: Any) -> np.ndarray:
         names = [str(name) for name in getattr(x, "columns", self._features)]

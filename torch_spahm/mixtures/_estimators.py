@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.cluster import KMeans, MiniBatchKMeans
+from sklearn.cluster import BisectingKMeans, KMeans, MiniBatchKMeans
 from sklearn.mixture import BayesianGaussianMixture, GaussianMixture
 
 from torch_spahm.errors import InputError
@@ -15,6 +15,7 @@ from torch_spahm.mixtures._dp import DirichletProcessMixture
 _MODELS = (
     KMeans,
     MiniBatchKMeans,
+    BisectingKMeans,
     GaussianMixture,
     BayesianGaussianMixture,
     DirichletProcessMixture,
@@ -28,7 +29,7 @@ def read_model(model: Any) -> tuple[Components, float | None]:
         raise InputError(f"Expected a fitted model among {names}; got {type(model).__name__}.")
     if not hasattr(model, "cluster_centers_") and not hasattr(model, "means_"):
         raise InputError(f"Expected a fitted {type(model).__name__}. Call its fit() first.")
-    if isinstance(model, KMeans | MiniBatchKMeans):
+    if isinstance(model, KMeans | MiniBatchKMeans | BisectingKMeans):
         return _read_kmeans(model)
     if isinstance(model, DirichletProcessMixture):
         if not hasattr(model, "covariances_"):

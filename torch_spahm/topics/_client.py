@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.decomposition import LatentDirichletAllocation
+from sklearn.pipeline import Pipeline
 from torch import Tensor
 
 from torch_spahm._arrays import pack_words, unpack_words
@@ -25,13 +26,15 @@ class LDAClient:
     It remembers nothing between messages, so a new one can be made for each.
 
     Args:
-        model: A fitted `LatentDirichletAllocation`.
+        model: A fitted `LatentDirichletAllocation`, or a pipeline of a vectoriser and one.
         vocabulary: The word of each of its columns: a list, a mapping from word to column, or the
             fitted `CountVectorizer`. By default its feature names. Without any, every client must
             have the same columns.
     """
 
     def __init__(self, model: Any, vocabulary: Any = None) -> None:
+        self._pipeline = model if isinstance(model, Pipeline) else None
+        model = model[-1] if self._pipeline else model
         if not isinstance(model, LatentDirichletAllocation):
             raise InputError(f"Expected a LatentDirichletAllocation, got {type(model).__name__}.")
         if not hasattr(model, "components_"):
@@ -39,6 +42,10 @@ class LDAClient:
         counts = (model.components_ - model.topic_word_prior_).astype(np.float64)
         self._counts = np.where(counts < _TRACE * abs(counts).max(1, keepdims=True), 0, counts)
         self._priors = [model.doc_topic_prior_, model.topic_word_prior_]
+        if vocabulary is None and self._pipeline and len(self._pipeline) > 1:
+            # A hashing vectoriser names no words, but gives every client the same columns.
+            is_named = hasattr(self._pipeline[0], "get_feature_names_out")
+            vocabulary = self._pipeline[:-1].get_feature_names_out() if is_named else None
         if vocabulary is None:
             vocabulary = getattr(model, "feature_names_in_", None)
         self._words = [] if vocabulary is None else _read_words(vocabulary, counts.shape[1])
@@ -56,10 +63,11 @@ class LDAClient:
         priors = torch.tensor(self._priors, dtype=torch.float64)
         return {"atoms": self._in_columns(unpack_words(shared, "vocabulary")), "priors": priors}
 
-    def predictor(self, result: Arrays) -> LatentDirichletAllocation:
+    def predictor(self, result: Arrays) -> LatentDirichletAllocation | Pipeline:
         """Build the fused model from the server's result, for documents in this client's columns.
 
-        It gives a document the topics that the whole fused model would.
+        It gives a document the topics that the whole fused model would. If this client has a
+        pipeline, the model comes as its last step.
         """
         fused = FusedLDA.from_arrays(result)
         model = fused.model
@@ -71,6 +79,8 @@ class LDAClient:
             known = model.components_[:, columns]
             model.components_ = np.where(columns < 0, model.topic_word_prior_, known)
             model.n_features_in_ = len(columns)
+        if self._pipeline:
+            return Pipeline([*self._pipeline.steps[:-1], (self._pipeline.steps[-1][0], model)])
         return model
 
     def _columns_among(self, agreed: list[str]) -> np.ndarray:

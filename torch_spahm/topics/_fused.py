@@ -1,12 +1,13 @@
 """The fused LDA model."""
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from scipy.special import digamma
 from sklearn.decomposition import LatentDirichletAllocation
+from sklearn.utils import check_array
 
 from torch_spahm._arrays import pack_words, unpack_words
 from torch_spahm._checks import require_count
@@ -65,10 +66,15 @@ class FusedLDA(Fused):
         }
 
 
+class _LDA(LatentDirichletAllocation):
+    """scikit-learn's `perplexity`, alone of its methods, needs documents of the model's dtype."""
+
+    def perplexity(self, X: Any, sub_sampling: bool = False) -> float:
+        return super().perplexity(check_array(X, "csr", dtype=np.float64), sub_sampling)
+
+
 def _build_model(totals: np.ndarray, alpha: float, eta: float) -> LatentDirichletAllocation:
-    model = LatentDirichletAllocation(
-        len(totals), doc_topic_prior=alpha, topic_word_prior=eta, random_state=0
-    )
+    model = _LDA(len(totals), doc_topic_prior=alpha, topic_word_prior=eta, random_state=0)
     model.components_ = weights = totals + eta
     expected_log = digamma(weights) - digamma(weights.sum(1, keepdims=True))
     model.exp_dirichlet_component_ = np.exp(expected_log)
