@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_spahm.aggregation import Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.families import Family
+from torch_spahm.hmm._counts import match_counts
 from torch_spahm.hmm._matching import match_states
 from torch_spahm.hmm._parameters import Parameters, pool
 from torch_spahm.prior import BetaBernoulli
@@ -68,6 +69,9 @@ class HMMAggregator(Aggregator):
         return reordered.write() | {"counts": state["counts"][order]}
 
     def _match(self, models: list[Parameters]) -> list[Tensor]:
+        if self.family is None and models[0].counted:
+            states = [model.moments for model in models]
+            return match_counts(states, self.max_frames, self.prior, self.seed)
         if self.family is None:
             return match_states(models, self.max_frames, self.prior, self.seed)
         fusion = self._fuse_atoms([torch.from_numpy(model.moments.means) for model in models])

@@ -1,11 +1,15 @@
 """The client's half."""
 
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from torch_spahm.aggregation import MATCH, Arrays
 from torch_spahm.errors import InputError
+from torch_spahm.hmm._counts import count_moments
 from torch_spahm.hmm._fused import FusedHMM
-from torch_spahm.hmm._hmmlearn import from_hmmlearn, is_gaussian_hmm
+from torch_spahm.hmm._hmmlearn import from_hmmlearn, is_hmmlearn
 from torch_spahm.hmm._model import HMM
 
 
@@ -13,18 +17,19 @@ class HMMClient:
     """Answers an `HMMAggregator` for one fitted model, which it never changes.
 
     Args:
-        model: An `HMM`, or an hmmlearn `GaussianHMM` of any covariance type.
-        sequences: For an hmmlearn model, its training sequences. They serve only to count each
-            state's frames. Without them the model weighs as one sequence of 10,000 frames.
+        model: An `HMM`, or hmmlearn's Gaussian, Poisson or categorical one, variational or not.
+        sequences: For an hmmlearn model, its training sequences or ``(X, lengths)``. They serve
+            only to count each state's frames. Without them it weighs as 10,000 frames.
     """
 
     def __init__(self, model: Any, sequences: Any = None) -> None:
-        self._is_hmmlearn = is_gaussian_hmm(model)
+        self._is_hmmlearn = is_hmmlearn(model)
         if self._is_hmmlearn:
             self._parameters = from_hmmlearn(model, sequences)
         elif not isinstance(model, HMM):
             raise InputError(
-                f"expected an HMM or an hmmlearn GaussianHMM, got {type(model).__name__}."
+                f"expected an HMM or an hmmlearn GaussianHMM, got {type(model).__name__}. "
+                "Its PoissonHMM, CategoricalHMM and variational models can be fused too."
             )
         elif sequences is not None:
             raise InputError(
@@ -46,3 +51,14 @@ class HMMClient:
         """Build the fused model from the server's result: hmmlearn's, if this client's is."""
         fused = FusedHMM.from_arrays(result)
         return fused.to_hmmlearn() if self._is_hmmlearn else fused
+
+
+def use_one_alphabet(clients: list[HMMClient]) -> None:
+    """Give each categorical model the last symbols too, which hmmlearn omits if it saw none."""
+    categorical = [each for each in clients if each._parameters.emission == "categorical"]
+    size = max((each._parameters.width for each in categorical), default=0)
+    for client in categorical:
+        own = client._parameters
+        means = np.pad(own.moments.means, [(0, 0), (0, size - own.width)])
+        moments = count_moments(own.moments.counts, means)
+        client._parameters = replace(own, moments=moments, width=size)

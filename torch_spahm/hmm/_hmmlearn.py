@@ -1,4 +1,4 @@
-"""To and from hmmlearn's `GaussianHMM`. hmmlearn is optional, so it is imported only on demand."""
+"""To and from hmmlearn's models. hmmlearn is optional, so it is imported only on demand."""
 
 import sys
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from torch_spahm.errors import InputError
+from torch_spahm.hmm._counts import count_moments, log_probabilities
 from torch_spahm.hmm._moments import Moments
 from torch_spahm.hmm._parameters import Parameters
 from torch_spahm.hmm._sequences import as_sequences
@@ -13,18 +14,36 @@ from torch_spahm.hmm._sequences import as_sequences
 _NOMINAL_FRAMES = 10_000
 _HORIZON = 1000
 _LEAST_FRAMES = 1e-3
+_KINDS = {
+    "hmm.GaussianHMM": None,
+    "vhmm.VariationalGaussianHMM": None,
+    "hmm.PoissonHMM": "poisson",
+    "hmm.CategoricalHMM": "categorical",
+    "vhmm.VariationalCategoricalHMM": "categorical",
+}
+_MEANS = {None: "means_", "poisson": "lambdas_", "categorical": "emissionprob_"}
 
 
-def is_gaussian_hmm(model: Any) -> bool:
-    module = sys.modules.get("hmmlearn.hmm")  # whoever holds such a model has imported it
-    return module is not None and isinstance(model, module.GaussianHMM)
+def is_hmmlearn(model: Any) -> bool:
+    return _kind(model) is not None
+
+
+def _kind(model: Any) -> str | None:
+    for kind in _KINDS:
+        module, name = kind.split(".")  # whoever holds such a model has imported its module
+        if isinstance(model, getattr(sys.modules.get(f"hmmlearn.{module}"), name, ())):
+            return kind
+    return None
 
 
 def from_hmmlearn(model: Any, sequences: Any = None) -> Parameters:
     """Read a model, which does not record its amount of data. `sequences` supply that, if given."""
-    if not all(hasattr(model, name) for name in ("startprob_", "transmat_", "means_", "_covars_")):
-        raise InputError("expected a fitted GaussianHMM, got one that has not been fitted.")
-    means = np.array(model.means_, dtype=np.float64)
+    counted = _KINDS[_kind(model) or ""]
+    needed = ["startprob_", "transmat_", _MEANS[counted], *["_covars_"] * (not counted)]
+    if not all(hasattr(model, name) for name in needed):
+        name = type(model).__name__
+        raise InputError(f"expected a fitted {name}, got one that has not been fitted.")
+    means = np.array(getattr(model, _MEANS[counted]), dtype=np.float64)
     transitions = np.vstack([model.transmat_, model.startprob_]).astype(np.float64)
     # hmmlearn leaves a row of zeros for a state that it never saw left.
     transitions[transitions.sum(1) == 0] = 1 / len(means)
@@ -32,29 +51,42 @@ def from_hmmlearn(model: Any, sequences: Any = None) -> Parameters:
     if sequences is None:
         frames, num_sequences = _NOMINAL_FRAMES * _occupancy(transitions), 1
     else:
-        each = as_sequences(sequences, width)
+        each = as_sequences(sequences, 1 if counted == "categorical" else width)
+        stacked = np.concatenate(each)
+        if counted:
+            log_probabilities(counted, np.ones_like(means), stacked)  # refuses what is no count
+            stacked = stacked.astype(np.int64)
         try:
-            states = model.predict_proba(np.concatenate(each), [len(one) for one in each])
+            states = model.predict_proba(stacked, [len(one) for one in each])
         except ValueError as error:
             raise InputError(f"hmmlearn cannot use this model: {error}") from error
         frames, num_sequences = states.sum(0), len(each)
-    moments = Moments(frames.clip(_LEAST_FRAMES), means, _full_covariances(model, *means.shape))
-    return Parameters(moments, transitions, num_sequences, width)
+    frames = frames.clip(_LEAST_FRAMES)
+    if counted:
+        moments = count_moments(frames, means)
+    else:
+        moments = Moments(frames, means, _full_covariances(model, *means.shape))
+    return Parameters(moments, transitions, num_sequences, width, counted=counted)
 
 
 def to_hmmlearn(parameters: Parameters) -> Any:
     if parameters.lags:
         raise InputError("hmmlearn has no autoregressive emissions. Use this model's own methods.")
     try:
-        from hmmlearn.hmm import GaussianHMM
+        from hmmlearn.hmm import CategoricalHMM, GaussianHMM, PoissonHMM
     except ImportError as error:
         raise ImportError("This needs hmmlearn: pip install 'torch-spahm[hmmlearn]'") from error
-    model = GaussianHMM(len(parameters), covariance_type="full", init_params="")
+    if parameters.counted:
+        kind = PoissonHMM if parameters.counted == "poisson" else CategoricalHMM
+        model = kind(len(parameters), init_params="")
+    else:
+        model = GaussianHMM(len(parameters), covariance_type="full", init_params="")
     model.n_features = parameters.width
     model.startprob_ = parameters.transitions[-1].copy()
     model.transmat_ = parameters.transitions[:-1].copy()
-    model.means_ = parameters.emissions.means.copy()
-    model.covars_ = parameters.emissions.covariances.copy()
+    setattr(model, _MEANS[parameters.counted], parameters.emissions.means.copy())
+    if not parameters.counted:
+        model.covars_ = parameters.emissions.covariances.copy()
     return model
 
 

@@ -1,7 +1,7 @@
 """Fusing HMMs in plain Python, with no transport."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,9 +9,10 @@ from torch import Tensor
 from torch_spahm._rounds.in_process import make_clients, naming, one_each, run_rounds
 from torch_spahm.errors import InputError
 from torch_spahm.hmm._aggregator import HMMAggregator
-from torch_spahm.hmm._client import HMMClient
+from torch_spahm.hmm._client import HMMClient, use_one_alphabet
 from torch_spahm.hmm._fused import FusedHMM
 from torch_spahm.hmm._parameters import Parameters
+from torch_spahm.hmm._sequences import is_stacked
 
 
 def fuse_models(
@@ -26,8 +27,8 @@ def fuse_models(
     They may differ in their number of states, but not in their channels or kind of emission.
 
     Args:
-        models: One `HMM` or hmmlearn `GaussianHMM` a client.
-        data: For hmmlearn models, each one's sequences or None; see `HMMClient`.
+        models: One `HMM` or hmmlearn model a client; see `HMMClient`.
+        data: For hmmlearn models, each one's sequences, its pair ``(X, lengths)``, or None.
         assignments: A matching to use instead of SPAHM's: for each model, (K_j,) fused states
             counted from 0. Several states of one model may share one.
         **options: For `HMMAggregator`, such as `max_frames` and `seed`.
@@ -35,7 +36,10 @@ def fuse_models(
     Raises:
         InputError: Naming the client and the cause.
     """
+    if isinstance(data, list | tuple) and is_stacked(data) and data[1] is not None:
+        raise InputError("data: expected one pair (X, lengths) for each model, got a single pair.")
     clients = make_clients(HMMClient, models, data=data)
+    use_one_alphabet(cast(list[HMMClient], clients))
     aggregator = HMMAggregator(**options)
     if assignments is not None:
         aggregator = _GivenMatching(one_each(assignments, "assignments", len(clients)))

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch_spahm._storage import PathLike, read_tensors, write_tensors
 from torch_spahm.errors import FormatError, InputError
 from torch_spahm.hmm._chain import Marginals, Timeline, forward_backward, viterbi
+from torch_spahm.hmm._counts import log_probabilities
 from torch_spahm.hmm._hmmlearn import to_hmmlearn
-from torch_spahm.hmm._parameters import EMISSIONS, Parameters
+from torch_spahm.hmm._parameters import Parameters
 from torch_spahm.hmm._sequences import as_sequence, as_sequences
 
 _KIND = "hmm"
@@ -36,8 +37,8 @@ class HMM:
 
     @property
     def emission(self) -> str:
-        """Either "gaussian" or "autoregressive"."""
-        return EMISSIONS[self._parameters.lags]
+        """One of "gaussian", "autoregressive", "poisson" and "categorical"."""
+        return self._parameters.emission
 
     @property
     def num_states(self) -> int:
@@ -45,7 +46,7 @@ class HMM:
 
     @property
     def num_channels(self) -> int:
-        return self._parameters.width
+        return self._parameters.channels
 
     @property
     def frames(self) -> Tensor:
@@ -64,8 +65,8 @@ class HMM:
 
     @property
     def means(self) -> Tensor:
-        """(K, D) each state's average frame."""
-        return torch.tensor(self._parameters.emissions.means[:, -self.num_channels :])
+        """(K, D) each state's average frame; or, for V symbols, their probabilities, (K, V)."""
+        return torch.tensor(self._parameters.emissions.means[:, -self._parameters.width :])
 
     @property
     def coefficients(self) -> Tensor:
@@ -98,12 +99,16 @@ class HMM:
         marginals = self._marginals([as_sequence(sequence, width=self.num_channels)])
         return torch.as_tensor(marginals.states, device=_device_of(sequence))
 
-    def score(self, sequences: Any) -> float:
-        """Return the log likelihood of one sequence, (T, D), or the total for a list of them."""
+    def score(self, sequences: Any, lengths: Any = None) -> float:
+        """Return the log likelihood of one sequence, (T, D), or the total for a list of them.
+
+        As in hmmlearn, `lengths` cuts one table of frames into sequences.
+        """
+        sequences = sequences if lengths is None else (as_sequence(sequences), lengths)
         return self._marginals(as_sequences(sequences, self.num_channels)).log_normalizer
 
     def to_hmmlearn(self) -> Any:
-        """Return the same model as a fitted hmmlearn `GaussianHMM`, if its emissions allow."""
+        """Return the same model as a fitted hmmlearn one, if its emissions allow."""
         return to_hmmlearn(self._parameters)
 
     def save(self, path: PathLike) -> None:
@@ -127,6 +132,8 @@ class HMM:
         return f"{type(self).__name__}({self.num_states} states, {self._parameters.kind})"
 
     def _roots(self) -> np.ndarray:
+        if self._parameters.counted:
+            raise InputError(f"{self.emission} emissions have no parameters but their `means`.")
         return np.linalg.cholesky(self._parameters.emissions.covariances)
 
     def _marginals(self, sequences: list[np.ndarray]) -> Marginals:
@@ -136,6 +143,8 @@ class HMM:
     def _log_emissions(self, sequences: list[np.ndarray]) -> np.ndarray:
         frames, width = np.concatenate(sequences), self.num_channels
         _, means, covariances = self._parameters.emissions
+        if self._parameters.counted:
+            return log_probabilities(self.emission, means, frames)
         if not self._parameters.lags:
             return _log_densities(frames, means, covariances, width)
         windows = np.hstack([np.roll(frames, 1, axis=0), frames])

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_spahm._checks import require_shapes
 from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import InputError
+from torch_spahm.hmm._counts import COUNT_EMISSIONS, count_moments, smoothed
 from torch_spahm.hmm._emissions import EmissionPrior
 from torch_spahm.hmm._moments import Moments, Whitening
 
@@ -29,8 +30,9 @@ class Parameters:
         moments: Those of each state's frames. They hold no prior, so pooling counts none twice.
         transitions: (K + 1, K) probabilities. The last row is that of the first state.
         num_sequences: How many sequences were seen.
-        width: D, the number of channels.
+        width: D, the number of channels, or of symbols.
         noise_prior: As for `fit_hmm`.
+        counted: One of `COUNT_EMISSIONS`, or None if the frames are real numbers.
     """
 
     moments: Moments
@@ -38,6 +40,7 @@ class Parameters:
     num_sequences: float
     width: int
     noise_prior: float | None = None
+    counted: str | None = None
 
     def __len__(self) -> int:
         return len(self.moments.counts)
@@ -47,13 +50,23 @@ class Parameters:
         return self.moments.means.shape[1] // self.width - 1
 
     @property
+    def emission(self) -> str:
+        return self.counted or EMISSIONS[self.lags]
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.counted == "categorical" else self.width
+
+    @property
     def kind(self) -> str:
         """Describe what models must have in common to be fused."""
-        return f"{EMISSIONS[self.lags]} emissions of width {self.width}"
+        return f"{self.emission} emissions of width {self.width}"
 
     @cached_property
     def emissions(self) -> Moments:
         """The posterior means, under the prior that all the states' frames set."""
+        if self.counted:
+            return smoothed(self.moments)
         whitening = Whitening.of(self.moments)
         scatter = whitening.apply(self.moments).scatter()
         prior = EmissionPrior.start(self.width, self.noise_prior).fit(scatter)
@@ -66,14 +79,17 @@ class Parameters:
     def write(self) -> dict[str, Tensor]:
         """An atom is a state's mean window followed by the lower triangle of their covariance."""
         counts, means, covariances = self.moments
-        rows, columns = np.tril_indices(means.shape[1])
-        atoms = np.hstack([means, covariances[:, rows, columns]])
+        rows, columns = np.tril_indices(0 if self.counted else means.shape[1])
+        atoms = means if self.counted else np.hstack([means, covariances[:, rows, columns]])
         moves, start = self.transitions[:-1], self.transitions[-1]
         scalars = np.array(
             [self.num_sequences, self.width, self.noise_prior or 0], dtype=np.float64
         )
         values = (atoms, counts, moves, start, *scalars)
-        return {name: torch.tensor(value) for name, value in zip(_NAMES, values, strict=True)}
+        arrays = dict(zip(_NAMES, values, strict=True))
+        if self.counted:
+            arrays["counted"] = COUNT_EMISSIONS.index(self.counted)
+        return {name: torch.tensor(value) for name, value in arrays.items()}
 
     @classmethod
     def read(cls, arrays: Arrays) -> "Parameters":
@@ -89,8 +105,13 @@ class Parameters:
         _check_values(found)
         width = int(found["num_channels"])
         transitions = np.vstack([found["transitions"], found["start"]])
+        if counted := _counted(arrays, width):
+            moments = count_moments(found["frames"], found["atoms"])
+        else:
+            moments = Moments(found["frames"], *_unpack(found["atoms"], width))
         return cls(
-            moments=Moments(found["frames"], *_unpack(found["atoms"], width)),
+            moments=moments,
+            counted=counted,
             transitions=transitions / transitions.sum(1, keepdims=True),
             num_sequences=float(found["num_sequences"]),
             width=width,
@@ -117,7 +138,9 @@ def pool(models: Sequence[Parameters], assignments: Sequence[np.ndarray]) -> Par
         np.add.at(counts, np.ix_(np.append(rows, size), rows), visits[:, None] * model.transitions)
     num_sequences = sum(model.num_sequences for model in models)
     transitions, noise_prior = counts / counts.sum(1, keepdims=True), common_noise_prior(models)
-    return Parameters(moments, transitions, num_sequences, models[0].width, noise_prior)
+    return Parameters(
+        moments, transitions, num_sequences, models[0].width, noise_prior, models[0].counted
+    )
 
 
 def _check_values(found: dict[str, np.ndarray]) -> None:
@@ -131,6 +154,19 @@ def _check_values(found: dict[str, np.ndarray]) -> None:
     for name in ("transitions", "start"):
         if (found[name] < 0).any() or (np.abs(found[name].sum(-1) - 1) > _ROUNDING).any():
             raise InputError(f"{name}: expected probabilities that sum to 1.")
+
+
+def _counted(arrays: Arrays, width: int) -> str | None:
+    if "counted" not in arrays:
+        return None
+    if (code := arrays["counted"].tolist()) not in range(len(COUNT_EMISSIONS)):
+        raise InputError(f"counted: expected an integer below {len(COUNT_EMISSIONS)}, got {code}.")
+    emission, atoms = COUNT_EMISSIONS[int(code)], arrays["atoms"]
+    if atoms.shape[1] != width or (atoms < 0).any():
+        raise InputError(f"atoms: expected {width} columns of at least 0 for {emission} emissions.")
+    if emission == "categorical" and ((atoms.sum(1) - 1).abs() > _ROUNDING).any():
+        raise InputError("atoms: expected probabilities that sum to 1.")
+    return emission
 
 
 def _unpack(atoms: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:

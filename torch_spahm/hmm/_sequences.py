@@ -33,7 +33,19 @@ def as_sequence(values: Any, name: str = "The sequence", width: int | None = Non
 
 
 def as_sequences(values: Any, width: int | None = None) -> list[np.ndarray]:
-    """Read one sequence, or a list or (N, T, D) array of them, all of one width."""
+    """Read one sequence, or a list or (N, T, D) array of them, all of one width.
+
+    hmmlearn's pair ``(X, lengths)`` is cut into its sequences.
+    """
+    if is_stacked(values):
+        frames, lengths = as_sequence(values[0], width=width), values[1]
+        lengths = _on_host([len(frames)] if lengths is None else lengths)
+        if (lengths < 1).any() or (lengths % 1).any() or lengths.sum() != len(frames):
+            raise InputError(
+                f"lengths: expected positive integers that sum to the {len(frames)} frames of X, "
+                f"got a sum of {lengths.sum():g}. Give each sequence as (frames, channels)."
+            )
+        return np.split(frames, lengths.cumsum()[:-1].astype(np.int64))
     values = list(values) if isinstance(values, Iterator) else values
     if isinstance(values, list | tuple):
         if not values:
@@ -51,6 +63,18 @@ def as_sequences(values: Any, width: int | None = None) -> list[np.ndarray]:
         width = sequences[0].shape[1]
     _require_same_columns(values)
     return sequences
+
+
+def is_stacked(values: Any) -> bool:
+    """Whether this is frames and then their sequences' lengths, as hmmlearn takes them."""
+    if not isinstance(values, list | tuple) or len(values) != 2:
+        return False
+    frames, lengths = values
+    if lengths is None or _depth(lengths) != 1:
+        return lengths is None and _depth(frames) == 2
+    is_flat = getattr(frames, "ndim", None) == 1 and sum(lengths) == len(frames) > len(lengths)
+    is_whole = _on_host(lengths).dtype.kind in "iu"
+    return is_flat or (_depth(frames) == 2 and (is_whole or sum(lengths) == len(frames)))
 
 
 def _require_same_columns(sequences: Any) -> None:
