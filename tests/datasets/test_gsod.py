@@ -108,7 +108,7 @@ def test_ambiguous_dates_need_the_option(read):
     [
         (PLAIN.replace("2021-01-02", "14/01/2021").replace("2021-01-13", "01/13/2021"), "mix day"),
         (PLAIN.replace("01234500042", "7.2405E+10"), "rounded by a spreadsheet"),
-        (PLAIN.replace("temp_f", "temp_c"), "found no temp_f"),
+        (PLAIN.replace("temp_f", "dew_f"), "found no temp_f"),
         (PLAIN.replace("41.2", "41,2"), "line 4: more cells"),
         (PLAIN.replace("41.2", '"41.2'), "quotation mark"),
         (PLAIN.splitlines()[0], "got no rows"),

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from torch_spahm.datasets._table import read_numbers
+from torch_spahm.datasets._numbers import read_numbers
 from torch_spahm.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -1,8 +1,7 @@
 """`torch-spahm fuse`"""
 
-import csv
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,6 +10,7 @@ from typer import Argument, Option
 import torch_spahm
 from torch_spahm import families
 from torch_spahm._storage import atomic_path
+from torch_spahm.cli._csv import write_csv
 from torch_spahm.cli._options import Decimal, Header
 from torch_spahm.cli._terminal import complain, print_table, printable, progress_bars, say
 from torch_spahm.errors import InputError
@@ -31,7 +31,7 @@ FamilyName = Literal[
 def fuse(
     files: Annotated[
         list[Path],
-        Argument(help="One a client, with one atom a row: text, npy, npz, pt, safetensors, JSON."),
+        Argument(help="One a client, with one atom a row: text, npy, pt, mat, JSON and more."),
     ],
     family: Annotated[
         FamilyName, Option(case_sensitive=False, help="What kind of values the atoms hold.")
@@ -50,6 +50,9 @@ def fuse(
         str | None, Option(metavar="NAME", help="The array to take from files that hold several.")
     ] = None,
     header: Header = None,
+    index: Annotated[
+        bool | None, Option("--index/--no-index", help="Whether the first column labels the rows.")
+    ] = None,
     decimal: Decimal = None,
     seed: Annotated[int, Option(min=0, metavar="N", help="Seeds the search.")] = 0,
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the results.")] = Path(
@@ -66,7 +69,9 @@ def fuse(
 
     with progress_bars() as progress:
         reading = track(files, "Reading", progress)
-        local_atoms, columns = read_parameter_sets(reading, key=key, header=header, decimal=decimal)
+        local_atoms, columns = read_parameter_sets(
+            reading, key=key, header=header, index=index, decimal=decimal
+        )
         if not any(map(len, local_atoms)):
             raise InputError("Expected at least one atom, but every file is empty.")
         for path, atoms in zip(files, local_atoms, strict=True):
@@ -81,10 +86,10 @@ def fuse(
 
     names, width = [printable(path) for path in files], fusion.atoms.shape[1]
     columns = columns or [f"x{column}" for column in range(width)]
-    _write_csv(outputs[0], columns[:width], fusion.atoms.tolist())
+    write_csv(outputs[0], columns[:width], fusion.atoms.tolist())
     held = list(zip(names, fusion.assignments, strict=True))
     rows = ([name, *pair] for name, own in held for pair in enumerate(own.tolist()))
-    _write_csv(outputs[1], ["client", "row", "atom"], rows)
+    write_csv(outputs[1], ["client", "row", "atom"], rows)
     fusion.save(outputs[2])
     with atomic_path(outputs[3]) as scratch:
         plot_sharing(fusion, names).savefig(scratch)
@@ -124,10 +129,3 @@ def _check_distinct(files: Sequence[Path], outputs: Sequence[Path]) -> None:
 def _naming_files(message: str, files: Sequence[Path]) -> str:
     message = re.sub(r"^(Client \d+, row \d+(?:, column \d+)?)", r"\1 (counting from 0)", message)
     return re.sub(r"\b[Cc]lient (\d+)", lambda found: str(files[int(found[1])]), message)
-
-
-def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(header)
-        writer.writerows(rows)

@@ -4,27 +4,29 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from datetime import date, timedelta
+
+import numpy as np
+import pandas as pd
 
 from torch_spahm.errors import InputError
 
-DATE_ORDERS = ("dmy", "mdy", "ymd")
-
-_EXPONENT = r"(?:[eE][+-]?[0-9]+)?"
-_GROUPED = r"[1-9][0-9]{0,2}(?:[%s][0-9]{3})+"
+_NUMBER = r"[+-]?(?:(?:\d+|[1-9]\d{0,2}(?:[%s '’]\d{3})+)(?:[%s]\d*)?|[%s]\d+)(?:[eE][+-]?\d+)?"  # 1 234,5
 _WITH_MARK = {
-    mark: re.compile(
-        rf"[+-]?(?:(?:[0-9]+|{_GROUPED % groups})(?:[{mark}][0-9]*)?|[{mark}][0-9]+){_EXPONENT}"
-    )
-    for mark, groups in {".": ", '’", ",": ". '’"}.items()
+    mark: re.compile(_NUMBER % (other, mark, mark), re.ASCII) for mark, other in (".,", ",.")
 }
-_NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE)
+_ANY_NUMBER = re.compile(
+    "|".join([r"[+-]?(?:nan|inf|infinity)", *(each.pattern for each in _WITH_MARK.values())]),
+    re.ASCII | re.IGNORECASE,
+)
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_TIME_OF_DAY = re.compile(r"[ t,]+[0-9]{1,2}:[0-9]{2}.*")
-_THREE_NUMBERS = re.compile(r"([0-9]{1,4})[-/. 年]+([0-9]{1,2})[-/. 月]+([0-9]{1,4})[.日]?")
-_SPREADSHEET_EPOCH = date(1899, 12, 30)
+_TIME_OF_DAY = r"(?:[ t,]+(\d{1,2}):(\d\d)(?::(\d\d))?[\d.]* ?([ap]m)?.*)?$"
+_DATE_PART = r"\d+|\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)|(?<=\d)[a-z]{3}(?=\d)"
+_ANY_ORDER = ("%Y %m %d", "%Y %b %d", "%d %b %Y", "%b %d %Y")
+DATE_ORDERS = {
+    "dmy": ("%d %m %Y", "%d %m %y", "%d %b %y", "%b %d %y"),
+    "mdy": ("%m %d %Y", "%m %d %y", "%d %b %y", "%b %d %y"),
+    "ymd": ("%y %m %d", "%y %b %d"),
+}
 
 
 def tidy(cell: str) -> str:
@@ -40,15 +42,16 @@ def name_key(name: str) -> str:
 
 
 def is_number(cell: str) -> bool:
-    return bool(_readings(cell) or _NOT_FINITE.fullmatch(cell))
+    return bool(_ANY_NUMBER.fullmatch(cell))
+
+
+def is_whole(cell: str) -> bool:
+    return cell.removeprefix("-").isdecimal()
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """Return the mark of the first cell that can be read in one way only, if there is one."""
-    for cell in cells:
-        if len(readings := _readings(cell)) == 1:
-            return next(iter(readings))
-    return None
+    return next((min(found) for found in map(_readings, cells) if len(found) == 1), None)
 
 
 def parse_number(cell: str, decimal: str | None) -> float:
@@ -73,47 +76,35 @@ def _readings(cell: str) -> dict[str, float]:
     }
 
 
-def parse_dates(cells: Sequence[str], order: str | None) -> list[date | None]:
-    """Read a column's dates in the one order of day, month and year that fits them all."""
-    orders = [order] if order else list(DATE_ORDERS)
-    if order is None and not any(re.match(r"[0-9]{2}-[0-9]{2}-[0-9]{2}\b", c) for c in cells):
-        orders.remove("ymd")  # a two-digit year leads only in shortened ISO dates
-    readings = {each: [_parse_date(cell, each) for cell in cells] for each in orders}
-    readable = [any(dates) for dates in zip(*readings.values(), strict=True)]
-    fitting = [dates for dates in readings.values() if list(map(bool, dates)) == readable]
-    if fitting and all(dates == fitting[0] for dates in fitting):
-        return fitting[0]
-    rivals = zip(cells, *(fitting or readings.values()), strict=True)
-    example = next(cell for cell, *dates in rivals if len(set(dates)) > 1)
-    cause = "could have the day or the month first" if fitting else "mix day-first and month-first"
-    raise InputError(
-        f"dates such as {example!r} {cause}. Say which with --date-order dmy, mdy or ymd "
-        "(date_order= in Python)."
-    )
+def parse_dates(cells: Sequence[str], order: str | None) -> np.ndarray:
+    """Return datetime64[s] or NaT, in the one order of day, month and year that fits all cells."""
+    split = pd.Series(cells, dtype=object).str.lower().str.extract("^(.*?)" + _TIME_OF_DAY)
+    hours, minutes, seconds = split[[1, 2, 3]].astype(float).fillna(0).to_numpy().T
+    hours = np.where(split[4].isna(), hours, hours % 12 + 12 * (split[4] == "pm"))
+    clock = (3600 * hours + 60 * minutes + seconds).astype("timedelta64[s]")
+    # A two-digit year leads only in shortened ISO dates.
+    may_lead = split[0].str.match(r"\d\d-\d\d-\d\d\b").any()
+    orders = [order] if order else ["dmy", "mdy", "ymd"][: 2 + may_lead]
+    codes, days = pd.factorize(split[0])
+    readings = np.stack([_days(pd.Series(days), each) for each in orders])[:, codes]
+    fitting = readings[(np.isnat(readings) == np.isnat(readings).all(0)).all(1)]
+    rivals = (fitting if len(fitting) else readings).view(np.int64)
+    for at in np.flatnonzero((rivals != rivals[0]).any(0))[:1]:
+        cause = "could have the day or the month first"
+        raise InputError(
+            f"dates such as {cells[at]!r} {cause if len(fitting) else 'mix day-first and month-first'}. "
+            "Say which with --date-order dmy, mdy or ymd (date_order= in Python)."
+        )
+    return fitting[0] + clock
 
 
-def _parse_date(cell: str, order: str) -> date | None:
-    text = _TIME_OF_DAY.sub("", cell.lower())
-    if digits := re.fullmatch(r"([0-9]{5}|[0-9]{8})(?:[.,][0-9]*)?", text):
-        if len(digits[1]) == 5:
-            return _SPREADSHEET_EPOCH + timedelta(days=int(digits[1]))
-        return _calendar_date(text[:4], text[4:6], text[6:8])
-    if numbers := _THREE_NUMBERS.fullmatch(text):
-        parts = dict(zip("ymd" if len(numbers[1]) == 4 else order, numbers.groups(), strict=True))
-        return _calendar_date(parts["y"], parts["m"], parts["d"])
-    months = [word[:3] for word in re.findall("[a-z]+", text) if word[:3] in _MONTHS]
-    others = re.findall("[0-9]+", text)
-    if len(months) != 1 or len(others) != 2:
-        return None
-    year_first = len(others[0]) == 4 or (order == "ymd" and len(others[1]) < 4)
-    year, day = others if year_first else reversed(others)
-    return _calendar_date(year, str(_MONTHS.index(months[0]) + 1), day)
-
-
-def _calendar_date(year: str, month: str, day: str) -> date | None:
-    if len(year) == 2:
-        year = ("19" if year >= "69" else "20") + year  # as POSIX reads %y
-    with suppress(ValueError):
-        if len(year) == 4 and len(day) <= 2 and "1700" <= year <= "2200":
-            return date(int(year), int(month), int(day))
-    return None
+def _days(text: pd.Series, order: str) -> np.ndarray:
+    serial = text.str.extract(r"^([0-9]{5})(?:[.,]\d*)?$")[0].astype(float).to_numpy()
+    days = np.datetime64("1899-12-30") + serial.astype("timedelta64[D]")  # a spreadsheet's count
+    text = text.str.replace(r"^(\d{4})(\d\d)(\d\d)(?:[.,]\d*)?$", r"\1 \2 \3", regex=True)
+    parts = text.str.findall(_DATE_PART).str.join(" ")
+    for form in (*_ANY_ORDER, *DATE_ORDERS[order]):
+        if (unread := np.isnat(days)).any():
+            found = pd.to_datetime(parts[unread], format=form, errors="coerce")
+            days[unread] = found.where(found.dt.year.between(1700, 2200)).to_numpy()
+    return days

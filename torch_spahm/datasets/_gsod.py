@@ -19,11 +19,13 @@ from torch_spahm.datasets import _files
 from torch_spahm.datasets._gsod_formats import (
     COLUMNS,
     PLACE,
+    UNPLACED,
     ForeignFileError,
     read_delimited,
     read_legacy,
     read_stations,
 )
+from torch_spahm.datasets._placing import place_by_neighbours
 from torch_spahm.datasets._table import Spelling
 from torch_spahm.errors import InputError
 
@@ -47,9 +49,9 @@ def read_gsod(
 
     Args:
         path: A file, a folder, or several of either. A file is a table with the columns below,
-            one of NOAA's access CSVs or legacy ``.op`` files, or a tar archive of those. Any of
-            them may be compressed.
-        stations: NOAA's ``isd-history.csv``, which legacy files need.
+            a CSV of GSOD, SSOD v2, GHCN-daily, GSODR or BigQuery, a legacy ``.op`` file, or a tar
+            archive of those. Any of them may be compressed.
+        stations: NOAA's ``isd-history.csv``, for files that give no state or coordinates.
         date_order: ``"dmy"``, ``"mdy"`` or ``"ymd"``, for dates that leave it open.
         decimal: ``"."`` or ``","``, for numbers that leave it open.
         progress: Called with each file's name before it is read.
@@ -68,7 +70,9 @@ def read_gsod(
         reader.add_path(each.expanduser())
     reader.flush()
     dropped: Counter[str] = Counter()
-    frames = [_usable(frame, dropped) for frame in reader.frames()]
+    frames = list(reader.frames())
+    place_by_neighbours(frames, places)
+    frames = [_usable(frames.pop(), dropped) for _ in range(len(frames))]
     table = _one_row_a_day(frames, dropped) if frames else pd.DataFrame()
     losses = [f"{count:,} row(s) {reason}" for reason, count in dropped.items() if count]
     losses += [f"{count:,} file(s) {reason}" for reason, count in reader.skipped.items()]
@@ -122,10 +126,14 @@ class _Reader:
             bodies.setdefault(header, []).append(body)
         try:
             tables = (b"\n".join([header, *rows]) for header, rows in bodies.items())
-            self._delimited += [read_delimited(io.BytesIO(t), "", self.spelling) for t in tables]
+            self._delimited += [
+                read_delimited(io.BytesIO(t), "", self.spelling, self.stations) for t in tables
+            ]
         except InputError:  # read them singly, so that the error names its file and line
             for name, content in batch.items():
-                self._delimited.append(read_delimited(io.BytesIO(content), name, self.spelling))
+                self._delimited.append(
+                    read_delimited(io.BytesIO(content), name, self.spelling, self.stations)
+                )
 
     def _add_found_file(self, file: IO[bytes], name: str) -> None:
         try:
@@ -148,7 +156,7 @@ class _Reader:
             elif head.startswith(_ACCESS_HEADER) and _ACCESS_ROW.match(head.partition(b"\n")[2]):
                 self._add_access(file.read(), name)
             else:
-                self._delimited.append(read_delimited(file, name, self.spelling))
+                self._delimited.append(read_delimited(file, name, self.spelling, self.stations))
 
     def _add_legacy(self, file: IO[bytes], name: str) -> None:
         if (frame := read_legacy(file, name, self.stations)) is None:
@@ -179,6 +187,8 @@ def _usable(frame: pd.DataFrame, dropped: Counter[str]) -> pd.DataFrame:
         "with no station id": frame["station"] != "",
         "outside the fifty states": frame["state"] != "",
         "with no coordinates": frame["latitude"].abs().le(90) & frame["longitude"].abs().le(180),
+        "of US stations that name no state, and that no neighbours place (NOAA's station table, "
+        "given as --stations, places most)": frame["state"] != UNPLACED,
         "with no elevation": frame["elevation_m"].between(-500, 9000),
         "with no temperature": frame["temp_f"].abs().le(200),
     }

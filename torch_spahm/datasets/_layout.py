@@ -2,83 +2,94 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from itertools import dropwhile
+from typing import NamedTuple
 
-from torch_spahm.datasets._cells import is_number, name_key, tidy
+from torch_spahm.datasets._cells import is_number, is_whole, name_key, tidy
 from torch_spahm.errors import InputError
 
 # On a tie the earlier one wins, since commas and spaces also occur inside numbers.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
 _COMMA_NUMBER = re.compile(r"[+-]?[0-9]+(,[0-9]+)?([eE][+-]?[0-9]+)?")
+_COMMENT = re.compile(r"^[#%] ")
 
 Rows = list[list[str]]
 
 
-@dataclass(frozen=True)
-class Layout:
-    """`names` is None without a header. Data starts on line `start`, counted from 0."""
+class Layout(NamedTuple):
+    """`names` is None without a header. `sample` has the rows from line `start`, counted from 0."""
 
     separator: str
     names: list[str] | None
     start: int
-    width: int
+    sample: Rows
 
 
 def layout_by_names(lines: Sequence[str], known: Collection[str]) -> Layout:
-    """Take as the header the line that holds most of the `known` name keys."""
-    _, separator, rows, header = max(
-        (
-            (len({name_key(cell) for cell in row if cell}.intersection(known)), sep, rows, at)
-            for sep, rows in _splits(lines).items()
-            for at, row in enumerate(rows)
-            if not is_number(row[-1])
-        ),
-        key=lambda candidate: candidate[0],
-        default=(0, ",", [[""]], 0),
+    """Take as the header the line with most of the `known` name keys, or else with most words."""
+
+    def hits(row: list[str]) -> int:
+        return len({*map(name_key, _filled(row))}.intersection(known))
+
+    def fit(rows: Rows) -> tuple[int, int]:
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        return max(map(hits, rows)), max(widths.values(), default=0)
+
+    splits = _splits(lines or [""])
+    separator = max(splits, key=lambda sep: fit(splits[sep]))
+    rows = splits[separator]
+    names = max(
+        rows, key=lambda row: (hits(row), len({*filter(_is_word, row)} | {row[0]}), len(row))
     )
-    return _layout(separator, rows, header, header + 1)
+    start = rows.index(names) + 1
+    return Layout(separator, names, start, rows[start:])
 
 
 def layout_by_numbers(lines: Sequence[str], header: bool | None, decimal: str | None) -> Layout:
     """Find a block of numbers, and its header if it has one. `header` overrides the guess."""
-    lines = [re.sub(r"^# (?=[^0-9+.-])", "", line) for line in lines]  # NumPy's header mark
-    splits = _splits(lines)
+    # NumPy writes its header as a comment. A comment with a figure in it is only a remark.
+    lines = ["" if re.match(r"[#%] (.*[ =:])?[+-]?[0-9]", line) else line for line in lines]
+    splits = _splits([_COMMENT.sub("", line) for line in lines])
     if len(splits) > 1 and _is_one_column_with_commas(lines, decimal):
         splits = {";": splits[";"]}
     separator = max(splits, key=lambda sep: _tidiness(splits[sep]))
     rows = splits[separator]
     counts = [sum(map(is_number, row)) for row in rows]
-    if not any(counts):  # at best, a header with nothing under it
-        separator = next((sep for sep in splits if any(len(row) > 1 for row in splits[sep])), ",")
-        names = next((at for at, row in enumerate(splits[separator]) if any(row)), None)
-        return _layout(separator, splits[separator], names, 0 if names is None else names + 1)
-    usual = max((count for count in counts if count), key=counts[::-1].count)
+    if not any(counts):
+        return layout_by_names(lines, ())  # at best, a header with nothing under it
+    usual = max(filter(None, counts), key=counts[::-1].count)
     start = next(at for at, count in enumerate(counts) if 2 * count >= usual)
     # A line such as "Year,2024" is a title, but "1.5,oops" is data with a mistake in it.
-    while start < len(rows) - 1 and counts[start] < usual and _is_word(rows[start][0]):
-        if len(_filled(rows[start])) >= usual:
-            break
+    while start < len(rows) - 1 and len(_filled(rows[start])) < usual and _is_word(rows[start][0]):
         start += 1
-    if start and _has_unnamed_row_numbers(rows[start - 1], rows[start:]):
-        rows[start - 1].insert(0, "")
-    above = [at for at in range(start) if len(_filled(rows[at])) + (rows[at][:1] == [""]) >= usual]
-    if header is not False:
-        labels = rows[start][0] == "" and _is_range(rows[start][1:])  # as pandas writes them
-        if labels or (header and not above):
-            return _layout(separator, rows, start, start + 1)
+    above = [
+        at
+        for at, row in enumerate(rows[:start])
+        if len(_filled(row)) + (row[0] == "" or _names_all_but_rows(lines[at], row, usual)) >= usual
+        and not (_COMMENT.match(lines[at]) and len(row) != len(rows[start]))
+    ]
+    if header is not False and (_is_labels(lines[start:], rows[start]) or (header and not above)):
+        return Layout(separator, rows[start], start + 1, rows[start + 1 :])
     # Rows of units or of group names repeat themselves; names do not.
     distinct = [at for at in above if len(set(_filled(rows[at]))) == len(_filled(rows[at]))]
-    names = max(reversed(distinct or above), key=lambda at: len(_filled(rows[at])), default=None)
-    return _layout(separator, rows, names, start if names is None else names + 1)
+    at = max(reversed(distinct or above), key=lambda at: len(_filled(rows[at])), default=None)
+    start = start if at is None else at + 1
+    return Layout(separator, None if at is None else rows[at], start, rows[start:])
 
 
-def _has_unnamed_row_numbers(names: list[str], data: Rows) -> bool:
-    """Whether rows numbered from 1 stand under a header one name short, as R writes them."""
-    numbers = [row[0] for row in data if any(row)]
-    counting = numbers == [str(number + 1) for number in range(len(numbers))]
-    return counting and len(names) == len(data[0]) - 1 > 1 and all(map(_is_word, names))
+def _names_all_but_rows(line: str, row: list[str], width: int) -> bool:
+    """Whether a header is one name short, as R's write.table leaves it above the rows' names."""
+    return len(row) == width - 1 > 1 and all(map(_is_word, row)) and not _COMMENT.match(line)
+
+
+def _is_labels(lines: Sequence[str], row: list[str]) -> bool:
+    """Whether numbers name the columns: R quotes them, and pandas puts its index's name first."""
+    if [line.rstrip().endswith('"') for line in lines[:2]] == [True, False] and "," not in row[-1]:
+        return lines[0].startswith('"') and bool(lines[1].strip())
+    counts_up = row[1:] == [*map(str, range(len(row) - 1))] and _is_word(row[0]) and len(row) > 2
+    return counts_up or (row[0] == "" and len(row) > 1 and all(map(is_whole, row[1:])))
 
 
 def _is_one_column_with_commas(lines: Sequence[str], decimal: str | None) -> bool:
@@ -121,19 +132,9 @@ def _tidiness(rows: Rows) -> tuple[int, int]:
     return len(whole), sum(any(map(is_number, row)) for row in split)
 
 
-def _layout(separator: str, rows: Rows, header: int | None, start: int) -> Layout:
-    names = None if header is None else rows[header]
-    width = max(map(len, [names or [""], *rows[start:]]))
-    return Layout(separator, names, start, width)
-
-
 def _filled(row: list[str]) -> list[str]:
     return [cell for cell in row if cell]
 
 
 def _is_word(cell: str) -> bool:
     return bool(cell) and not is_number(cell)
-
-
-def _is_range(row: list[str]) -> bool:
-    return bool(row) and row == [str(position) for position in range(len(row))]

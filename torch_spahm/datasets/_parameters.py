@@ -3,19 +3,26 @@
 import io
 import json
 import pickle
+import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import safetensors.torch
+import scipy.io
+import scipy.sparse
 import torch
 from torch import Tensor
 
 from torch_spahm._inputs import read_atoms
 from torch_spahm.datasets._cells import name_key
-from torch_spahm.datasets._table import read_numbers
+from torch_spahm.datasets._files import decompressed, reporting_damage
+from torch_spahm.datasets._frames import read_parquet
+from torch_spahm.datasets._numbers import FIT_HINT, read_numbers
 from torch_spahm.errors import FormatError, InputError
 
 # A header that overstates its array raises MemoryError.
@@ -29,7 +36,18 @@ _DAMAGE = (
     RuntimeError,
     zipfile.BadZipFile,
     safetensors.SafetensorError,
+    scipy.io.matlab.MatReadError,
+    OSError,
+    TypeError,
+    zlib.error,
 )
+_UNREADABLE = {
+    b"MATLAB 7.3": "is in MATLAB's HDF5 format. Save it with save(..., '-v7')",
+    b"\x89HDF": "is in HDF5 format. Save the matrix as .npy or CSV",
+    b"X\n\0\0": "is in R's own format. Save the matrix with write.csv",
+    b"RDX": "is in R's own format. Save the matrix with write.csv",
+}
+_MANY_ROWS = 100
 
 
 class ParameterSets(NamedTuple):
@@ -44,6 +62,7 @@ def read_parameter_sets(
     *,
     key: str | None = None,
     header: bool | None = None,
+    index: bool | None = None,
     decimal: str | None = None,
 ) -> ParameterSets:
     """Read each file, and line named columns up with those of the first file that has names.
@@ -53,15 +72,21 @@ def read_parameter_sets(
     """
     sets: list[Tensor] = []
     first: tuple[Path, list[str]] | None = None
+    longest = (0, Path())
     for path in paths:
-        if load := _LOADERS.get(path.suffix.lower()):
-            sets.append(read_atoms(_array(path, load, key), str(path)))
-            continue
-        table = read_numbers(path, header=header, decimal=decimal)
-        if len(table) and all(isinstance(name, str) for name in table.columns):
-            first = first or (path, list(table.columns))
-            table = table.iloc[:, _positions(path, list(table.columns), *first)]
-        sets.append(read_atoms(table.to_numpy(np.float64), str(path)))
+        table = _load(path, key)
+        if table is None:
+            table = read_numbers(path, header=header, index=index, decimal=decimal)
+        if isinstance(table, pd.DataFrame):
+            if len(table) and all(isinstance(name, str) for name in table.columns):
+                first = first or (path, list(table.columns))
+                table = table.iloc[:, _positions(path, list(table.columns), *first)]
+            longest = max(longest, (len(table), path))
+            table = table.to_numpy()
+        sets.append(read_atoms(table, str(path)))
+    if longest[0] >= _MANY_ROWS:
+        message = f"{longest[1]} has {longest[0]:,} rows, each taken for one atom. {FIT_HINT}"
+        warnings.warn(message, stacklevel=2)
     return ParameterSets(sets, first[1] if first else None)
 
 
@@ -80,9 +105,19 @@ def _positions(path: Path, names: list[str], first: Path, wanted: list[str]) -> 
     )
 
 
-def _array(path: Path, load: Callable[[bytes], Any], key: str | None) -> Any:
+def _load(path: Path, key: str | None) -> Any:
+    """Return the file's matrix or frame, or None if it is text or a workbook."""
+    if (frame := read_parquet(path)) is not None:
+        return frame
+    with path.open("rb") as file, reporting_damage(str(path)):
+        data = decompressed(file).read()
+    for magic, fault in _UNREADABLE.items():
+        if data.startswith(magic):
+            raise FormatError(f"{path} {fault}.")
+    if (load := _loader(data, path.suffix.lower())) is None:
+        return None
     try:
-        content = load(path.read_bytes())
+        content = load(data)
     except json.JSONDecodeError as error:
         raise FormatError(f"{path} is damaged, or is not JSON: {error}.") from error
     except _DAMAGE as error:
@@ -90,30 +125,80 @@ def _array(path: Path, load: Callable[[bytes], Any], key: str | None) -> Any:
             f"{path}: expected plain arrays in {path.suffix} format, but the file is damaged, of "
             "another kind, or holds Python objects, which are never loaded."
         ) from error
-    if not isinstance(content, Mapping):
-        return content
-    if key is None and len(content) == 1:
-        return next(iter(content.values()))
-    if key not in content:
-        names = ", ".join(map(str, list(content)[:12])) + ", ..." * (len(content) > 12)
+    return _chosen(path, dict(_leaves(content)), key) if isinstance(content, Mapping) else content
+
+
+def _loader(data: bytes, suffix: str) -> Callable[[bytes], Any] | None:
+    """Go by the content first: checkpoints have any suffix, and a .mat file may be text."""
+    first_member = data[:256] if data.startswith(b"PK\x03\x04") else b""
+    if data.startswith(b"\x80") or b"/data.pkl" in first_member:
+        return _torch
+    if data.startswith(b"\x93NUMPY") or b".npy" in first_member:
+        return _numpy
+    if data.startswith(b"MATLAB 5") or (suffix == ".mat" and b"\0\0" in data[:4]):
+        return _matlab
+    return _BY_SUFFIX.get(suffix)
+
+
+def _leaves(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in content.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _chosen(path: Path, content: dict[str, Any], key: str | None) -> Any:
+    # A count or a name that is saved beside the matrix is no rival to it.
+    arrays = [n for n, v in content.items() if isinstance(v, list) or getattr(v, "ndim", 0)]
+    found = (arrays or list(content)) if key is None else [n for n in content if n == key]
+    found = found or [name for name in content if name.endswith(f".{key}")]
+    if len(found) != 1:
+        names = ", ".join(list(content)[:12]) + ", ..." * (len(content) > 12)
         raise InputError(f"{path} holds {names or 'no arrays'}. Choose one array with --key.")
-    return content[key]
+    return content[found[0]]
 
 
 def _numpy(data: bytes) -> Any:
     content = np.load(io.BytesIO(data), allow_pickle=False)
-    return content if isinstance(content, np.ndarray) else dict(content)
+    if not isinstance(content, np.ndarray):
+        return dict(content)
+    return pd.DataFrame(content) if content.dtype.names else content
 
 
 def _torch(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-_LOADERS: dict[str, Callable[[bytes], Any]] = {
+def _matlab(data: bytes) -> Any:
+    def plain(value: np.ndarray) -> Any:
+        if scipy.sparse.issparse(value):
+            return scipy.sparse.csr_array(value).toarray()
+        if value.dtype.names and value.size == 1:  # a struct
+            return {name: plain(value[name].item()) for name in value.dtype.names}
+        return value.item() if value.size == 1 else value
+
+    content = scipy.io.loadmat(io.BytesIO(data))
+    return {name: plain(value) for name, value in content.items() if not name.startswith("__")}
+
+
+def _json(data: bytes) -> Any:
+    """Read nested lists, or a frame as pandas and R write it: by rows, by columns or split."""
+    content = json.loads(data)
+    if isinstance(content, dict) and content.keys() - {"index"} == {"columns", "data"}:
+        return pd.DataFrame(content["data"], columns=content["columns"])
+    parts = list(content.values()) if isinstance(content, dict) else content
+    if isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts):
+        is_flat = all(isinstance(cell, int | float) for part in parts for cell in part.values())
+        return pd.DataFrame(content) if is_flat else content
+    return content
+
+
+_BY_SUFFIX: dict[str, Callable[[bytes], Any]] = {
     ".npy": _numpy,
     ".npz": _numpy,
     ".pt": _torch,
     ".pth": _torch,
     ".safetensors": safetensors.torch.load,
-    ".json": json.loads,
+    ".json": _json,
 }
