@@ -10,6 +10,7 @@ import click
 import typer
 
 from torch_spahm.cli._demo import demo
+from torch_spahm.cli._fit import fit, predict
 from torch_spahm.cli._fuse import fuse
 from torch_spahm.cli._mocap import mocap
 from torch_spahm.cli._noaa import noaa
@@ -23,6 +24,8 @@ __all__ = ["main"]
 _INTERRUPTED = 130
 
 _app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+_app.command()(fit)
+_app.command()(predict)
 _app.command()(demo)
 _app.command()(noaa)
 _app.command()(mocap)

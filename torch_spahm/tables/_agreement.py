@@ -1,0 +1,179 @@
+"""From the sites' summaries to one encoding, and to notes on what it drops or fills."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch_spahm.datasets._cells import is_number, name_key, parse_number
+from torch_spahm.datasets._numbers import INDEX_NAME
+from torch_spahm.errors import InputError
+from torch_spahm.tables._columns import label_key, require, resolve
+from torch_spahm.tables._encoding import Column, Encoding
+from torch_spahm.tables._settings import Settings
+from torch_spahm.tables._summary import MIN_ROWS, MOST_LEVELS, ColumnSummary, Moments, Summary
+
+MOST_INPUTS, MOST_CLASSES = 200, 30
+_MOST_NUMBERED_CLASSES = 10
+_MOSTLY = 0.9  # the share of its cells that makes a column one of numbers, or of dates
+_YEAR_WEEK_DAY = (365.2425, 7.0, 1.0)
+_ID_NAME = re.compile(r"(.*[\W_])?(?i:id|no|row|key)|.*[a-z]I[Dd]")
+
+
+def agree(summaries: Sequence[Summary], settings: Settings) -> tuple[Encoding, list[str]]:
+    """Return the encoding and the notes. Neither depends on the order of sites or columns."""
+    summaries = sorted(summaries, key=lambda summary: summary.site)
+    rows, notes = sum(each.rows for each in summaries), list[str]()
+    target = _target(summaries, settings, notes) if settings.target else None
+    names: list[str] = []
+    for summary in summaries:
+        known = resolve(names, summary.columns).values()
+        names += [name for name in summary.columns if name not in known]
+    for wanted in settings.features or ():
+        require(wanted, names, "The data")
+    own = [resolve(names, summary.columns) for summary in summaries]
+
+    features = []
+    for name in sorted(names, key=lambda name: (name_key(name), name)):
+        held = {
+            s.site: s.columns[o[name]] for s, o in zip(summaries, own, strict=True) if name in o
+        }
+        lacking = [s.site for s in summaries if s.site not in held or not held[s.site].filled]
+        whole = _pooled(list(held.values()))
+        column = _feature(name, whole, rows)
+        is_id = not settings.features and _is_identifier(name, whole)
+        if (
+            fault := "it numbers the rows"
+            if is_id
+            else _unusable(column, whole, rows, lacking, target)
+        ):
+            notes.append(f"Dropped the column {name!r}: {fault}.")
+            continue
+        features.append(replace(column, is_optional=bool(lacking)))
+        notes += _losses(column, whole, rows, lacking, target is not None)
+    if not features:
+        raise InputError(f"Expected a column to learn from, got none. {' '.join(notes)}".strip())
+    if (width := sum(column.width if target else 1 for column in features)) > MOST_INPUTS:
+        raise InputError(
+            f"Expected at most {MOST_INPUTS} inputs, counting one for each category, got {width:,}. "
+            "Choose columns with --features (features= in Python)."
+        )
+    if target is None:
+        return Encoding("clustering", features, None), notes
+    return Encoding("classification" if target.levels else "regression", features, target), notes
+
+
+def _pooled(parts: Sequence[ColumnSummary]) -> ColumnSummary:
+    spellings: Counter[str] = sum((Counter(part.levels) for part in parts), Counter())
+    usual: dict[str, str] = {}
+    levels: Counter[str] = Counter()
+    for label in sorted(spellings, key=lambda label: (-spellings[label], label)):
+        levels[usual.setdefault(label_key(label), label)] += spellings[label]
+    return ColumnSummary(
+        filled=sum(part.filled for part in parts),
+        distinct=sum(part.distinct for part in parts),  # at most
+        numbers=Moments.pooled(part.numbers for part in parts),
+        logs=Moments.pooled(part.logs for part in parts),
+        days=Moments.pooled(part.days for part in parts),
+        is_whole=all(part.is_whole for part in parts),
+        levels=dict(levels.most_common(MOST_LEVELS)),
+    )
+
+
+def _target(summaries: Sequence[Summary], settings: Settings, notes: list[str]) -> Column:
+    name, whole = str(settings.target), _pooled([s.target for s in summaries if s.target])
+    if unlabelled := sum(summary.unlabelled for summary in summaries):
+        notes.append(f"Dropped {unlabelled:,} row(s) with no {name!r}.")
+    is_listed = sum(whole.levels.values()) == whole.filled
+    is_numeric = whole.numbers.count >= _MOSTLY * whole.filled
+    is_few = is_listed and len(whole.levels) <= (_MOST_NUMBERED_CLASSES if whole.is_whole else 2)
+    if settings.task == "regression" or (is_numeric and not is_few and not settings.task):
+        if not is_numeric or not whole.numbers.varies:
+            got = "one value" if is_numeric else "text"
+            raise InputError(f"Regression expected numbers that vary in {name!r}, got {got}.")
+        if odd := whole.filled - whole.numbers.count:
+            notes.append(f"Dropped {odd:,} training row(s) whose {name!r} is not a number.")
+        return Column(name, "number", whole.numbers.mean, whole.numbers.variance**0.5)
+    if not is_listed or not 2 <= len(whole.levels) <= MOST_CLASSES:
+        raise InputError(
+            f"Expected the target {name!r} to hold numbers, or from 2 to {MOST_CLASSES} classes; "
+            f"got {len(whole.levels) if is_listed else 'more'} different value(s) in training."
+        )
+    if is_numeric and not settings.task:
+        notes.append(
+            f"Took the {len(whole.levels)} values of {name!r} for classes. If they are amounts, "
+            "give --task regression (task= in Python)."
+        )
+    for each in summaries:
+        seen = {*map(label_key, each.target.levels if each.target else ())}
+        if unseen := [level for level in whole.levels if label_key(level) not in seen]:
+            notes.append(f"{each.site} has no training row of the class {_listed(unseen)}.")
+    return Column(name, "category", levels=sorted(whole.levels, key=_in_order))
+
+
+def _feature(name: str, whole: ColumnSummary, rows: int) -> Column:
+    numbers, logs, days = whole.numbers, whole.logs, whole.days
+    marks = rows - max(numbers.count, days.count) >= MIN_ROWS
+    if days.count >= _MOSTLY * whole.filled > 0:
+        span = math.sqrt(12 * days.variance)  # if the dates are spread evenly
+        periods = [p for p in _YEAR_WEEK_DAY if span > p > whole.is_whole]
+        return Column(name, "date", days.mean, days.variance**0.5, [], periods, marks)
+    if numbers.count < _MOSTLY * whole.filled:
+        return Column(name, "category", levels=sorted(whole.levels, key=_in_order))
+    # Box and Cox's choice: whichever of the values and their logarithms is likelier to be Gaussian.
+    is_positive = logs.count == numbers.count and logs.varies
+    if is_positive and logs.variance * math.exp(2 * logs.mean) < numbers.variance:
+        return Column(name, "logarithm", logs.mean, logs.variance**0.5, marks_blanks=marks)
+    return Column(name, "number", numbers.mean, numbers.variance**0.5, marks_blanks=marks)
+
+
+def _is_identifier(name: str, whole: ColumnSummary) -> bool:
+    is_named_so = INDEX_NAME.fullmatch(name_key(name)) or _ID_NAME.fullmatch(name)
+    return bool(is_named_so) and whole.is_whole and whole.distinct == whole.numbers.count > 0
+
+
+def _unusable(
+    column: Column, whole: ColumnSummary, rows: int, lacking: list[str], target: Column | None
+) -> str:
+    if not whole.filled:
+        return "it is empty"
+    listed = sum(whole.levels.values())
+    if column.kind == "category":
+        if 2 * listed < whole.filled:
+            return "its text seldom repeats, like names or remarks"
+        if len(whole.levels) == 1 and listed == rows:
+            return "it has one value"
+    elif not (whole.days if column.kind == "date" else whole.numbers).varies:
+        return "it has one value"
+    if target is None and (column.levels or (listed == whole.filled and len(whole.levels) == 2)):
+        return "clusters are found among measurements, and it holds categories"
+    return f"clusters need it at every site, unlike {_listed(lacking)}" * bool(
+        lacking and not target
+    )
+
+
+def _losses(
+    column: Column, whole: ColumnSummary, rows: int, lacking: list[str], is_supervised: bool
+) -> list[str]:
+    where = f" It is absent at {_listed(lacking)}." * bool(lacking)
+    if column.levels:
+        lost = rows - sum(whole.levels.values())
+        note = (
+            f"{column.name!r} is blank or rare in {lost:,} training row(s), which get no category."
+        )
+        return [note + where] * bool(lost)
+    known = (whole.days if column.kind == "date" else whole.numbers).count
+    odd = f", {whole.filled - known:,} of them other text," * (whole.filled > known)
+    how = "with the mean" if is_supervised else "from the site's most similar row"
+    note = f"Filled {rows - known:,} training cell(s) of {column.name!r}{odd} {how}."
+    return [note + where] * (rows > known)
+
+
+def _in_order(label: str) -> tuple[float, str]:
+    """Sort numbers by size, and then words."""
+    return (parse_number(label, ".") if is_number(label) else math.inf), label_key(label)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:5])) + f" and {len(names) - 5} more" * (len(names) > 5)

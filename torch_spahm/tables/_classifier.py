@@ -1,0 +1,71 @@
+"""A small sparse GP classifier, and its class probabilities."""
+
+import gpytorch
+import numpy as np
+import torch
+from gpytorch import variational
+from gpytorch.distributions import MultivariateNormal
+from torch import Tensor
+
+from torch_spahm.gp._learner import _starting_points
+
+_STEPS, _BATCH, _RATE = 60, 256, 0.1
+_DRAWS = 256
+
+
+class Classifier(gpytorch.models.ApproximateGP):
+    """One latent function for two classes, or else one a class. They share points and a kernel."""
+
+    def __init__(self, points: Tensor, num_classes: int) -> None:
+        batch = torch.Size([num_classes] * (num_classes > 2))
+        q = variational.CholeskyVariationalDistribution(len(points), batch_shape=batch)
+        strategy = variational.VariationalStrategy(self, points, q)
+        if batch:
+            strategy = variational.IndependentMultitaskVariationalStrategy(strategy, num_classes)
+        super().__init__(strategy)
+        self.mean_module = gpytorch.means.ConstantMean(batch_shape=batch)
+        kernel = gpytorch.kernels.RBFKernel(ard_num_dims=points.shape[1])
+        self.covar_module = gpytorch.kernels.ScaleKernel(kernel)
+        self.likelihood = (
+            gpytorch.likelihoods.SoftmaxLikelihood(num_classes=num_classes, mixing_weights=False)
+            if batch
+            else gpytorch.likelihoods.BernoulliLikelihood()
+        )
+        self.double()
+        kernel.lengthscale = (2 * points.shape[1]) ** 0.5  # the distance of two standardised rows
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+
+def fit_classifier(
+    x: np.ndarray, y: np.ndarray, num_classes: int, num_inducing: int, seed: int
+) -> Classifier:
+    """Take a short run of Adam. It is only a start: the rounds of refinement finish the training."""
+    random = np.random.default_rng(seed)
+    points = _starting_points(
+        x[random.permutation(len(x))[: 20 * num_inducing]], num_inducing, random
+    )
+    inputs, targets = torch.tensor(x), torch.tensor(y)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.manual_seed(seed)
+        model = Classifier(torch.from_numpy(points), num_classes)
+        bound = gpytorch.mlls.VariationalELBO(model.likelihood, model, len(x))
+        optimizer = torch.optim.Adam(model.parameters(), _RATE)
+        for _ in range(_STEPS):
+            rows = torch.randperm(len(x))[:_BATCH]
+            optimizer.zero_grad()
+            (-bound(model(inputs[rows]), targets[rows])).backward()
+            optimizer.step()
+    return model.eval()
+
+
+def probabilities(mean: Tensor, variance: Tensor) -> Tensor:
+    """Average the likelihood over latent values, (N,) or (N, C), into (N, C)."""
+    if mean.ndim == 1:
+        return torch.special.ndtr(torch.stack([-mean, mean], 1) / (1 + variance[:, None]).sqrt())
+    # The same draws for every row, so that a row's answer does not depend on its place.
+    uniform = torch.quasirandom.SobolEngine(mean.shape[1], True, seed=0).draw(_DRAWS).to(mean)
+    spread = variance.sqrt()
+    total = sum((mean + spread * draw).softmax(1) for draw in torch.special.ndtri(uniform))
+    return torch.as_tensor(total) / _DRAWS

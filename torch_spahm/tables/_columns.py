@@ -1,0 +1,78 @@
+"""Finding a site's columns by name, and reading each as numbers, days or labels."""
+
+import difflib
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from torch_spahm.datasets._cells import is_number, name_key
+from torch_spahm.datasets._table import Table, respelled
+from torch_spahm.errors import InputError
+
+_LIKE_A_DATE = r"\d+\W\d+\W+\d+|\d+年|\d\W?[A-Za-z]{3,9}\W*\d|[A-Za-z]{3,9}\W+\d+\w*\W+\d"
+
+
+def resolve(wanted: Iterable[str], names: Iterable[str]) -> dict[str, str]:
+    """Map wanted names to own ones: exactly, or else regardless of case and punctuation."""
+    wanted, names = dict.fromkeys(wanted), dict.fromkeys(names)
+    spare: dict[str, list[str]] = {}
+    for name in names:
+        if name not in wanted and name_key(name):
+            spare.setdefault(name_key(name), []).append(name)
+    found = {name: name for name in wanted if name in names}
+    for name in wanted:
+        if name not in found and len(spare.get(name_key(name), ())) == 1:
+            found[name] = spare[name_key(name)].pop()
+    return found
+
+
+def require(wanted: str, names: Iterable[str], owner: str) -> str:
+    """Return the own name of a column that must be there."""
+    names = list(names)
+    if wanted in (found := resolve([wanted], names)):
+        return found[wanted]
+    close = difflib.get_close_matches(wanted, names, 1)
+    listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
+    hint = f"Did you mean {close[0]!r}?" if close else f"It has {listed or 'none'}."
+    raise InputError(f"{owner} has no column {wanted!r}. {hint}")
+
+
+def take(table: Table, rows: np.ndarray) -> Table:
+    return replace(table, cells=table.cells.iloc[rows])
+
+
+def labels(table: Table, column: str) -> pd.Categorical:
+    """Return a column as text, "" where blank. Whole numbers get no decimal point."""
+    cells = table.cells[column]
+    return respelled(cells, str if cells.dtype == "category" else lambda c: c.removesuffix(".0"))
+
+
+def label_key(label: str) -> str:
+    """Reduce a label to what tells it apart, as sites write ``Yes`` or ``yes``, and 1 or 1.0."""
+    with suppress(ValueError):
+        if is_number(label) and abs(float(label)) < 2**53:
+            return repr(float(label))
+    return label.casefold()
+
+
+def positions(found: pd.Categorical, levels: list[str]) -> np.ndarray:
+    """Return each label's position in `levels`, or -1."""
+    at = {label_key(level): position for position, level in enumerate(levels)}
+    return np.array([*(at.get(label_key(each), -1) for each in found.categories), -1])[found.codes]
+
+
+def looks_like_dates(table: Table, column: str) -> bool:
+    """Whether most of a column could be dates. Only then may an ambiguous one stop the reading."""
+    if (cells := table.cells[column]).dtype != "category":
+        return False
+    some = pd.Series(cells[cells != ""].head(200).to_numpy(object), dtype=object)
+    return bool(some.str.contains(_LIKE_A_DATE).mean() > 0.5)
+
+
+def days(table: Table, column: str) -> np.ndarray:
+    """Return a column as days since 1970, with NaN where a cell is not a date."""
+    text = replace(table, cells=pd.DataFrame({column: labels(table, column)}))
+    return (text.times(column) - np.datetime64("1970")) / np.timedelta64(1, "D")

@@ -1,0 +1,28 @@
+"""Dataclasses as JSON in a tensor, since only tensors travel and are stored."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from torch import Tensor
+
+from torch_spahm._arrays import Arrays, pack_words, unpack_words
+from torch_spahm.errors import InputError
+
+T = TypeVar("T")
+
+_adapter: Any = cache(TypeAdapter)
+
+
+def pack(record: Any) -> Tensor:
+    return pack_words([_adapter(type(record)).dump_json(record).decode()])
+
+
+def unpack(arrays: Arrays, name: str, kind: type[T]) -> T:
+    """Read ``arrays[name]``, and hold each field to its annotation."""
+    try:
+        return _adapter(kind).validate_json("".join(unpack_words(arrays, name)))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, (name, *fault["loc"])))
+        raise InputError(f"{where}: expected a {kind.__name__} ({fault['msg']})") from error

@@ -1,0 +1,79 @@
+"""From what a user passes to one named table a site."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torch_spahm.datasets._frames import load_table
+from torch_spahm.datasets._table import Spelling, Table
+from torch_spahm.errors import InputError
+from torch_spahm.tables._columns import labels, require, take
+from torch_spahm.tables._settings import Settings
+
+MOST_SITES = 500
+
+
+def read_sites(
+    sources: Any, site_column: str | None, settings: Settings, spelling: Spelling, notes: list[str]
+) -> dict[str, Table]:
+    """Return the tables by name, and add to `notes` what was left out."""
+    known, verbatim = settings.named
+    verbatim = [*verbatim, *filter(None, [site_column])]
+    named = _named(sources)
+    tables = {k: load_table(v, k, spelling, known, verbatim) for k, v in named.items()}
+    everything = {name for table in tables.values() for name in table.cells}
+    for unwanted in settings.ignore:
+        require(unwanted, sorted(everything), "The data")
+    if site_column is not None:
+        tables = _split(list(tables.values()), site_column, notes)
+    if not 2 <= len(tables) <= MOST_SITES:
+        hint = "Give one file a site, or name the column of sites with --site-column (site_column= in Python)."
+        raise InputError(f"Expected from 2 to {MOST_SITES} sites, got {len(tables):,}. {hint}")
+    return dict(sorted(tables.items()))
+
+
+def _named(sources: Any) -> dict[str, Any]:
+    if isinstance(sources, Mapping):
+        return {str(name): source for name, source in sources.items()}
+    is_one = isinstance(sources, str | os.PathLike | pd.DataFrame) or not isinstance(
+        sources, Iterable
+    )
+    listed = [sources] if is_one else list(sources)
+    paths = [Path(each) for each in listed if isinstance(each, str | os.PathLike)]
+    if len(paths) < len(listed):
+        return {f"site {number}": source for number, source in enumerate(listed)}
+    seen = set()
+    for path in paths:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. List its files, as in {path / '*.csv'}.")
+        if path.resolve() in seen:
+            raise InputError(f"{path} is given twice, so its rows would count twice.")
+        seen.add(path.resolve())
+    stems = [Path(path.name.removesuffix(".gz")).stem for path in paths]
+    return dict(
+        zip(stems if len(set(stems)) == len(paths) else map(str, paths), paths, strict=True)
+    )
+
+
+def _split(tables: list[Table], site_column: str, notes: list[str]) -> dict[str, Table]:
+    sites: dict[str, Table] = {}
+    for table in tables:
+        names = labels(table, require(site_column, table.cells, table.name))
+        if len(names.categories) > MOST_SITES + 1:
+            raise InputError(
+                f"Expected at most {MOST_SITES} sites, got {len(names.categories):,} values of {site_column!r}."
+            )
+        for name in names.categories:
+            rows = np.flatnonzero(names == name)
+            if not name:
+                notes.append(f"Dropped {len(rows):,} row(s) with no {site_column!r}.")
+            elif name in sites:
+                raise InputError(f"The site {name!r} is in two files. Join them into one.")
+            else:
+                sites[name] = replace(take(table, rows), name=f"{table.name} ({name})")
+    return sites
