@@ -4,6 +4,7 @@ theme: readthedocs
 nav:
   - Getting started: index.md
   - How to:
+      - tables.md
       - matching.md
       - families.md
       - gaussian-processes.md

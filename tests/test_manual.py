@@ -17,6 +17,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from tests.datasets import files
 from tests.datasets.server import serving
 from tests.hmm.chains import CORNERS, simulate
+from tests.tables import sites
 from tests.topics import shelf
 from torch_spahm.datasets import download_gsod
 
@@ -77,10 +78,13 @@ def stand_in_for_noaa(request):
     return {}
 
 
-def the_atoms_are_recovered(names):
-    atoms = torch.from_numpy(names["result"].arrays["atoms"].numpy())
-    assert len(atoms) == 8
-    assert torch.cdist(names["truth"], atoms).amin(1).max() < 0.3
+def shops(request):
+    return {**sites.shops(), "new_rows": sites.shop(9, rows=3)}
+
+
+def the_sites_share_their_curve(names):
+    x = torch.linspace(0.5, 6.5, 13)[:, None]
+    assert (names["fused"].predict(x).mean - x[:, 0].sin()).abs().max() < 0.15
 
 
 def the_search_converges(names):
@@ -97,10 +101,11 @@ GIVEN = {
     "docs/hidden-markov-models.md": sequences,
     "docs/mixtures.md": rows,
     "docs/noaa-data.md": stand_in_for_noaa,
+    "docs/tables.md": shops,
     "docs/topics.md": books,
 }
 OUTCOMES = {
-    "README.md": the_atoms_are_recovered,
+    "README.md": the_sites_share_their_curve,
     "docs/gaussian-processes.md": the_curve_is_recovered,
     "docs/matching.md": the_search_converges,
 }

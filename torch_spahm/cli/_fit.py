@@ -125,9 +125,10 @@ def predict(
     _check_inputs([model, file], [out])
 
     from torch_spahm.datasets._frames import load_table
+    from torch_spahm.datasets._names import require
     from torch_spahm.datasets._table import Spelling
     from torch_spahm.tables import FusedTable
-    from torch_spahm.tables._columns import labels, require
+    from torch_spahm.tables._columns import labels
 
     fused, kept = FusedTable.load(model), _names(keep)
     with progress_bars() as progress:

@@ -6,7 +6,7 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +17,7 @@ from torch_spahm._storage import PathLike
 from torch_spahm.datasets._cells import is_number, name_key, tidy
 from torch_spahm.datasets._files import decompressed, peek, reporting_damage
 from torch_spahm.datasets._layout import layout_by_names
+from torch_spahm.datasets._names import require
 from torch_spahm.datasets._table import Spelling, Table, is_filled, read_table, respelled
 from torch_spahm.errors import FormatError, InputError
 
@@ -109,6 +110,25 @@ def _as_table(frame: pd.DataFrame, name: str, spelling: Spelling) -> Table:
             column = column.map(str, "ignore") if column.dtype == object else column
             cells[own] = respelled(column, lambda c: "" if _MISSING.fullmatch(c := tidy(c)) else c)
     return Table(name, pd.DataFrame(cells, index=range(len(frame))), spelling)
+
+
+def read_rows(path: PathLike, columns: str | Iterable[str]) -> np.ndarray:
+    """Read columns of numbers from a CSV, Parquet or Excel file, as (N, D) in the order asked for.
+
+    Args:
+        columns: Their names, in a list or separated by commas.
+
+    Raises:
+        InputError: If a column is absent, or a cell is not a number.
+    """
+    names = [*filter(None, map(tidy, columns.split(",") if isinstance(columns, str) else columns))]
+    if not names:
+        raise InputError(f"Expected the names of the columns to read from {path}, got none.")
+    table = load_table(path, str(path), Spelling(), names, ())
+    rows = np.column_stack([amounts(table, require(n, table.cells, table.name)) for n in names])
+    for row, column in np.argwhere(np.isnan(rows))[:1]:
+        raise InputError(f"{path}, row {row + 1} of data: expected a number as {names[column]!r}.")
+    return rows
 
 
 def amounts(table: Table, column: str) -> np.ndarray:

@@ -16,7 +16,7 @@ from torch_spahm.gp._agreement import common_description
 from torch_spahm.gp._factors import median, widened
 from torch_spahm.gp._fused import ABOUT, FusedGP, check_prior, prior_of, read_fused, write_fused
 from torch_spahm.gp._match import Matched, Search, kernel_family
-from torch_spahm.gp._messages import GRADIENT, MODES, REFINE, SUMS, Layout, on_device, write_prior
+from torch_spahm.gp._messages import GRADIENT, MODES, REFINE, Layout, on_device, write_prior
 from torch_spahm.gp._points import enlarged
 from torch_spahm.gp._posterior import Basis
 from torch_spahm.gp._prior import Prior, decode, summarize

@@ -22,7 +22,6 @@ from torch_spahm.gp._prior import Prior
 from torch_spahm.gp._rows import as_inputs
 from torch_spahm.gp._sums import row_sums
 
-
 ABOUT = ("feature_names", "likelihood", "known_noise", "logits")
 """What a fused GP keeps of its clients' models, where they sent it: the names of their columns and
 of their likelihood, and marks that each row's noise was known or a softmax's weights folded in."""

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torch_spahm.datasets._cells import is_number, name_key, parse_number
+from torch_spahm.datasets._names import require, resolve
 from torch_spahm.datasets._numbers import INDEX_NAME
 from torch_spahm.errors import InputError
-from torch_spahm.tables._columns import label_key, require, resolve
+from torch_spahm.tables._columns import label_key
 from torch_spahm.tables._encoding import Column, Encoding
 from torch_spahm.tables._settings import Settings
 from torch_spahm.tables._summary import MIN_ROWS, MOST_LEVELS, ColumnSummary, Moments, Summary
@@ -108,7 +109,9 @@ def _target(summaries: Sequence[Summary], settings: Settings, notes: list[str]) 
     for each in summaries:
         seen = {*map(label_key, each.target.levels if each.target else ())}
         if unseen := [level for level in whole.levels if label_key(level) not in seen]:
-            notes.append(f"{each.site} has no training row of the class {_listed(unseen)}.")
+            notes.append(
+                f"{each.site} has no training row of the class {_listed(sorted(unseen, key=_in_order))}."
+            )
     return Column(name, "category", levels=sorted(whole.levels, key=_in_order))
 
 

@@ -6,10 +6,12 @@ import torch
 from gpytorch import variational
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
+from torch.distributions import Normal
 
 from torch_spahm.gp._learner import _starting_points
 
-_STEPS, _BATCH, _RATE = 60, 256, 0.1
+_BATCH, _RATE = 256, 0.1
+_CHUNK = 1024
 _DRAWS = 256
 
 
@@ -18,7 +20,7 @@ class Classifier(gpytorch.models.ApproximateGP):
 
     def __init__(self, points: Tensor, num_classes: int) -> None:
         batch = torch.Size([num_classes] * (num_classes > 2))
-        q = variational.CholeskyVariationalDistribution(len(points), batch_shape=batch)
+        q = variational.TrilNaturalVariationalDistribution(len(points), batch_shape=batch)
         strategy = variational.VariationalStrategy(self, points, q)
         if batch:
             strategy = variational.IndependentMultitaskVariationalStrategy(strategy, num_classes)
@@ -37,11 +39,18 @@ class Classifier(gpytorch.models.ApproximateGP):
     def forward(self, x: Tensor) -> MultivariateNormal:
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
+    def predict(self, x: np.ndarray) -> Normal:
+        """Return each row's latent values, (N,) or (N, C), with a `FusedGP`'s mean and variance."""
+        with torch.no_grad():
+            chunks = (self(rows) for rows in torch.tensor(x).split(_CHUNK))
+            means, spreads = zip(*((f.mean, f.stddev) for f in chunks), strict=True)
+        return Normal(torch.cat(means), torch.cat(spreads))
+
 
 def fit_classifier(
-    x: np.ndarray, y: np.ndarray, num_classes: int, num_inducing: int, seed: int
+    x: np.ndarray, y: np.ndarray, num_classes: int, num_inducing: int, steps: int, seed: int
 ) -> Classifier:
-    """Take a short run of Adam. It is only a start: the rounds of refinement finish the training."""
+    """Train on minibatches, by natural gradients for q and by Adam for the points and the kernel."""
     random = np.random.default_rng(seed)
     points = _starting_points(
         x[random.permutation(len(x))[: 20 * num_inducing]], num_inducing, random
@@ -51,12 +60,15 @@ def fit_classifier(
         torch.manual_seed(seed)
         model = Classifier(torch.from_numpy(points), num_classes)
         bound = gpytorch.mlls.VariationalELBO(model.likelihood, model, len(x))
-        optimizer = torch.optim.Adam(model.parameters(), _RATE)
-        for _ in range(_STEPS):
-            rows = torch.randperm(len(x))[:_BATCH]
-            optimizer.zero_grad()
+        natural = gpytorch.optim.NGD(model.variational_parameters(), len(x))
+        optimizers = natural, torch.optim.Adam(model.hyperparameters())
+        for step in range(steps):
+            rows = random.choice(len(x), min(len(x), _BATCH), replace=False)
+            model.zero_grad()
             (-bound(model(inputs[rows]), targets[rows])).backward()
-            optimizer.step()
+            for optimizer in optimizers:  # the rate falls to 0, which averages the batches' noise
+                optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - step / steps))
+                optimizer.step()
     return model.eval()
 
 

@@ -1,43 +1,15 @@
-"""Finding a site's columns by name, and reading each as numbers, days or labels."""
+"""Reading a site's columns as numbers, days or labels."""
 
-import difflib
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from torch_spahm.datasets._cells import is_number, name_key
+from torch_spahm.datasets._cells import is_number
 from torch_spahm.datasets._table import Table, respelled
-from torch_spahm.errors import InputError
 
 _LIKE_A_DATE = r"\d+\W\d+\W+\d+|\d+年|\d\W?[A-Za-z]{3,9}\W*\d|[A-Za-z]{3,9}\W+\d+\w*\W+\d"
-
-
-def resolve(wanted: Iterable[str], names: Iterable[str]) -> dict[str, str]:
-    """Map wanted names to own ones: exactly, or else regardless of case and punctuation."""
-    wanted, names = dict.fromkeys(wanted), dict.fromkeys(names)
-    spare: dict[str, list[str]] = {}
-    for name in names:
-        if name not in wanted and name_key(name):
-            spare.setdefault(name_key(name), []).append(name)
-    found = {name: name for name in wanted if name in names}
-    for name in wanted:
-        if name not in found and len(spare.get(name_key(name), ())) == 1:
-            found[name] = spare[name_key(name)].pop()
-    return found
-
-
-def require(wanted: str, names: Iterable[str], owner: str) -> str:
-    """Return the own name of a column that must be there."""
-    names = list(names)
-    if wanted in (found := resolve([wanted], names)):
-        return found[wanted]
-    close = difflib.get_close_matches(wanted, names, 1)
-    listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
-    hint = f"Did you mean {close[0]!r}?" if close else f"It has {listed or 'none'}."
-    raise InputError(f"{owner} has no column {wanted!r}. {hint}")
 
 
 def take(table: Table, rows: np.ndarray) -> Table:

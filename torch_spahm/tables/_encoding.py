@@ -6,8 +6,9 @@ from typing import Literal
 import numpy as np
 
 from torch_spahm.datasets._frames import amounts
+from torch_spahm.datasets._names import resolve
 from torch_spahm.datasets._table import Table
-from torch_spahm.tables._columns import days, labels, positions, resolve
+from torch_spahm.tables._columns import days, labels, positions
 
 ENCODING = "table/encoding"
 

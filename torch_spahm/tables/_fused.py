@@ -9,9 +9,9 @@ import pandas as pd
 from torch_spahm._rounds.result import require_result
 from torch_spahm.aggregation import Arrays, Fused
 from torch_spahm.datasets._frames import load_table
+from torch_spahm.datasets._names import require, resolve
 from torch_spahm.datasets._table import Spelling, Table
 from torch_spahm.errors import InputError
-from torch_spahm.tables._columns import require, resolve
 from torch_spahm.tables._encoding import ENCODING, Encoding
 from torch_spahm.tables._records import pack, unpack
 from torch_spahm.tables._tasks import task_of

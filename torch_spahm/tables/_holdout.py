@@ -5,9 +5,10 @@ import hashlib
 import numpy as np
 
 from torch_spahm.datasets._frames import amounts
+from torch_spahm.datasets._names import require
 from torch_spahm.datasets._table import Table
 from torch_spahm.errors import InputError
-from torch_spahm.tables._columns import days, label_key, labels, looks_like_dates, require
+from torch_spahm.tables._columns import days, label_key, labels, looks_like_dates
 from torch_spahm.tables._settings import Settings
 
 

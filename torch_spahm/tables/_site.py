@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_spahm.aggregation import Arrays
+from torch_spahm.datasets._names import require, resolve
 from torch_spahm.datasets._table import Table, is_filled
 from torch_spahm.errors import InputError
-from torch_spahm.tables._columns import require, resolve, take
+from torch_spahm.tables._columns import take
 from torch_spahm.tables._encoding import ENCODING, Encoding
 from torch_spahm.tables._holdout import held_out
 from torch_spahm.tables._records import unpack

@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from torch_spahm.datasets._frames import load_table
+from torch_spahm.datasets._names import require
 from torch_spahm.datasets._table import Spelling, Table
 from torch_spahm.errors import InputError
-from torch_spahm.tables._columns import labels, require, take
+from torch_spahm.tables._columns import labels, take
 from torch_spahm.tables._settings import Settings
 
 MOST_SITES = 500

@@ -63,9 +63,12 @@ class Task:
         """Turn a mean loss into the `metric`."""
         raise NotImplementedError
 
-    def alone(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Fused:
-        """Give one client's model all the rounds that a federation gets, to compare like with like."""
-        return self.fused.from_arrays(run_rounds(self.aggregator(), [self.client(model, x, y)]))
+    def alone(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Any:
+        """Return what one client predicts with, finished as a federation's model is."""
+        return self.fused.from_arrays(run_rounds(self._finishing(), [self.client(model, x, y)]))
+
+    def _finishing(self) -> Aggregator:
+        return self.aggregator()
 
     @property
     def _rows(self) -> int:
@@ -82,6 +85,10 @@ class Regression(Task):
         return gp.GPAggregator(
             "exact", max_inducing=self.max_inducing, learning_rows=self._rows, seed=self.seed
         )
+
+    def _finishing(self) -> Aggregator:
+        # One client has already trained its points and kernel on the bound that refining climbs.
+        return gp.GPAggregator("exact", refinement_rounds=0, seed=self.seed)
 
     def train(self, x: np.ndarray, y: np.ndarray) -> Arrays:
         budget = {"max_iterations": _ITERATIONS, "max_rows": self._rows}
@@ -112,11 +119,14 @@ class Classification(Task):
         return gp.GPAggregator("refine", max_inducing=self.max_inducing, seed=self.seed)
 
     def train(self, x: np.ndarray, y: np.ndarray) -> Arrays:
-        return fit_classifier(x, y, len(self._classes), self._num_points(x), self.seed).state_dict()
+        sizes = len(self._classes), self._num_points(x), round(_ITERATIONS * self.sites**0.5)
+        return fit_classifier(x, y, *sizes, self.seed).state_dict()
+
+    def alone(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Classifier:
+        return _loaded(Classifier(torch.zeros(1, x.shape[1]), len(self._classes)), model)
 
     def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Client:
-        blank = Classifier(torch.zeros(1, x.shape[1]), len(self._classes))
-        return gp.GPClient(_loaded(blank, model), x, y)
+        return gp.GPClient(self.alone(model, x, y), x, y)
 
     def predict(self, fused: gp.FusedGP, x: np.ndarray) -> Predictions:
         found = self._probabilities(fused, x)

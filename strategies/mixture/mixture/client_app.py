@@ -28,6 +28,9 @@ def train(context: Context, shared: Shared) -> mixtures.MixtureClient:
 def evaluate(context: Context, shared: Shared) -> dict[str, float]:
     x, blobs = load_data(context, "test")
     model = mixtures.FusedMixture.from_arrays(shared).model
+    if blobs is None:  # k-means scores a total, and a Gaussian mixture a mean
+        score = model.score(x) / (len(x) if isinstance(model, KMeans) else 1)
+        return {"score": score, "num-examples": len(x)}
     return {"ari": adjusted_rand_score(blobs, model.predict(x)), "num-examples": len(x)}
 
 

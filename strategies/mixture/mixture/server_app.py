@@ -19,3 +19,5 @@ def main(grid: Grid, context: Context) -> None:
     means = result.arrays["atoms"].numpy()
     for mean, weight, count in zip(means, fused.model.weights_, fused.counts, strict=True):
         print(f"weight {weight:.2f}, held by {count}, at {mean.round(2)}")
+    if config["output"]:
+        fused.save(str(config["output"]))

@@ -1,0 +1,1 @@
+"""A Flower app that fits one model to the tables that the nodes hold."""

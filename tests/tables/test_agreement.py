@@ -1,0 +1,134 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.tables.sites import shop
+from torch_spahm.datasets._table import Spelling
+from torch_spahm.errors import InputError
+from torch_spahm.tables import TableAggregator
+from torch_spahm.tables._agreement import agree
+from torch_spahm.tables._holdout import held_out
+from torch_spahm.tables._records import pack
+from torch_spahm.tables._site import Site
+from torch_spahm.tables._sources import read_sites
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def open_sites(frames, target="price", holdout=0, **options):
+    settings = TableAggregator(target, holdout=holdout, **options).settings
+    tables = read_sites(frames, None, settings, Spelling(), [])
+    return [Site(name, table, settings) for name, table in tables.items()]
+
+
+def agreed(frames, target="price", **options):
+    sites = open_sites(frames, target, **options)
+    encoding, notes = agree([site.summary() for site in sites], sites[0].settings)
+    x, y = map(np.concatenate, zip(*(site.rows(encoding)[0] for site in sites), strict=True))
+    return encoding, " ".join(notes), x, y
+
+
+def test_summaries_give_the_scaling_of_the_pooled_rows():
+    first, second = shop(0, high=0), shop(1, low=0)
+    shouted = second.rename(columns=str.upper).iloc[:, ::-1]
+    encoding, notes, x, y = agreed([first, shouted.assign(COLOUR=shouted["COLOUR"].str.upper())])
+    pooled = pd.concat([first, second])
+    assert (encoding.task, encoding.names, notes) == ("regression", ["colour", "size"], "")
+    assert (x[:, 1] == (pooled["colour"] == "red")).all()
+    for found, column in ((x[:, 2], pooled["size"]), (y, pooled["price"])):
+        np.testing.assert_allclose(found, (column - column.mean()) / column.std(ddof=0))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda frame, path: frame.to_csv(path, sep=";", decimal=",", date_format="%d.%m.%Y"),
+        lambda frame, path: frame.to_csv(path, index=False, na_rep="N/A", encoding="utf-16"),
+        lambda frame, path: frame.to_parquet(path),
+        lambda frame, path: frame.to_excel(path, startrow=2, startcol=1, index=False),
+    ],
+    ids=["european", "utf-16", "parquet", "excel"],
+)
+def test_every_format_gives_what_the_frame_gives(save, tmp_path):
+    days = pd.date_range("2021-01-01", periods=60, freq="9D")
+    frames = [shop(seed).assign(sold=days) for seed in range(2)]
+    frames[0].loc[:4, "size"] = np.nan
+    for name, frame in zip("ab", frames, strict=True):
+        save(frame, tmp_path / f"{name}.xlsx")  # the content decides, and not the suffix
+    encoding, _, x, y = agreed(sorted(tmp_path.iterdir()))
+    expected = agreed(frames)
+    assert [column.kind for column in encoding.features] == ["category", "number", "date"]
+    np.testing.assert_allclose(x, expected[2], atol=1e-9)
+    np.testing.assert_allclose(y, expected[3], atol=1e-9)
+
+
+def test_what_is_dropped_or_filled_is_said_and_rare_text_stays_home():
+    first = shop(0).assign(id=range(60), buyer=[f"Name {i}" for i in range(60)], vat=20)
+    first.loc[:1, "price"] = np.nan
+    frames = {"a": first, "b": shop(1).drop(columns="size")}
+    encoding, notes, x, _ = agreed(frames)
+    assert encoding.names == ["colour", "size"]
+    assert x[58:, 2:].tolist() == [[0, 1]] * 60
+    for said in (
+        "Dropped 2 row(s) with no 'price'",
+        "'id': it numbers the rows",
+        "'buyer': its text seldom repeats",
+        "'vat': it has one value",
+        "Filled 60 training cell(s) of 'size' with the mean. It is absent at 'b'.",
+    ):
+        assert said in notes
+    assert b"Name" not in bytes(pack(open_sites(frames)[0].summary()).tolist())
+
+
+def test_skewed_amounts_become_logarithms():
+    amounts = np.exp(np.random.default_rng(0).normal(5, 2, 60)).round(2)
+    frames = [shop(0).assign(cost=[f"${each:,.2f}" for each in amounts])] * 2
+    logs = np.log(np.tile(amounts, 2))
+    np.testing.assert_allclose(agreed(frames)[2][:, 2], (logs - logs.mean()) / logs.std())
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "options", "classes"),
+    [
+        (["no", "yes"], ["Yes", "yes", "maybe"], {}, ["maybe", "no", "yes"]),
+        ([0, 10], [2.0, np.nan], {}, ["0", "2", "10"]),
+        ([True, False], [True], {}, ["False", "True"]),
+        ([0, 10], [2], {"task": "regression"}, []),
+        (range(20), [2], {}, []),
+    ],
+)
+def test_the_target_decides_the_task(first, second, options, classes):
+    frames = [shop(0).assign(price=np.resize(list(own), 60)) for own in (first, second)]
+    assert agreed(frames, **options)[0].target.levels == classes
+
+
+def test_rows_are_held_out_by_time_and_by_group():
+    days = pd.date_range("2021-01-13", periods=30).repeat(2).strftime("%d/%m/%Y")
+    frame = shop(0).assign(day=days, buyer=np.arange(60) % 20).sample(frac=1, random_state=0)
+    site = open_sites([frame, frame], holdout=0.2, time_column="day")[0]
+    assert sorted(frame.index[held_out(site.table, site.settings)]) == list(range(48, 60))
+    sites = open_sites([frame, frame[::-1]], holdout=0.3, group_column="buyer")
+    first, second = (held_out(site.table, site.settings) for site in sites)
+    assert first.tolist() == second[::-1].tolist()
+    assert 0 < first.sum() == 3 * frame["buyer"][first].nunique() < 60
+    assert "buyer" not in sites[0].summary().columns
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({}, {"target": "prize"}, "site 0 has no column 'prize'. Did you mean 'price'"),
+        ({}, {"features": ["sise"]}, "no column 'sise'"),
+        ({}, {"ignore": ["sise"]}, "no column 'sise'. Did you mean 'size'"),
+        ({}, {"features": ["price"]}, "cannot also be a feature"),
+        ({}, {"ignore": ["size", "colour"]}, "Expected a column to learn from"),
+        ({"price": 1}, {}, "from 2 to 30 classes; got 1"),
+        ({"price": [f"n{i}" for i in range(60)]}, {}, "classes; got more"),
+        ({}, {"target": "colour", "task": "regression"}, "expected numbers .* got text"),
+        ({"day": "01/02/2021"}, {}, "site 0: dates such as .*--date-order"),
+        ({}, {"time_column": "colour"}, "a date or a number in every row of 'colour'"),
+    ],
+)
+def test_a_mistake_is_named(change, options, message):
+    with pytest.raises(InputError, match=message):
+        agreed([shop(0).assign(**change)] * 2, **options)
