@@ -4,7 +4,7 @@ import csv
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -69,7 +69,7 @@ def fit(
 ) -> None:
     """Fit one federated model to your sites' tables, and see whether federating helps."""
     _check_inputs(files, [out / name for name in (_MODEL, _PLOT, RESULTS_FILE)])
-    options = {
+    options: dict[str, Any] = {
         "target": target,
         "site_column": site_column,
         "features": _names(features) or None,
@@ -88,9 +88,9 @@ def fit(
     def run_once(seed: int) -> Repetition:
         from torch_spahm import tables
 
-        reports.append(report := tables.fit(files, seed=seed, progress=progress, **options))  # type: ignore[arg-type]
+        reports.append(report := tables.fit(files, seed=seed, progress=progress, **options))
         report.model.save(out / _MODEL)
-        details = {"task": report.model.task, "features": report.model.features}
+        details: dict[str, Any] = {"task": report.model.task, "features": report.model.features}
         details |= {"notes": report.notes, "verdict": report.verdict}
         return Repetition(
             {method: {report.metric: score} for method, score in report.scores.items()},
@@ -134,9 +134,11 @@ def predict(
     with progress_bars() as progress:
         progress.add_task("Predicting", total=None)
         table = load_table(file, str(file), Spelling(date_order, decimal), fused.features, kept)
-        copied = {name: labels(table, require(name, table.cells, table.name)) for name in kept}
+        copied = {
+            name: labels(table, require(name, table.cells.columns, table.name)) for name in kept
+        }
         found = fused._predict(table)
-        columns = [column.tolist() for column in (*copied.values(), *found.values())]
+        columns = [*map(list, copied.values()), *(each.tolist() for each in found.values())]
         write_csv(out, [*copied, *found], zip(*columns, strict=True))
     say(f"Wrote {len(table.cells):,} prediction(s) to {out}")
 

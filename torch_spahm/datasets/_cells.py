@@ -10,7 +10,7 @@ import pandas as pd
 
 from torch_spahm.errors import InputError
 
-_NUMBER = r"[+-]?(?:(?:\d+|[1-9]\d{0,2}(?:[%s '’]\d{3})+)(?:[%s]\d*)?|[%s]\d+)(?:[eE][+-]?\d+)?"  # 1 234,5
+_NUMBER = r"[+-]?(?:(?:\d+|[1-9]\d{0,2}(?:[%s '’]\d{3})+)(?:[%s]\d*)?|[%s]\d+)(?:[eE][+-]?\d+)?"
 _WITH_MARK = {
     mark: re.compile(_NUMBER % (other, mark, mark), re.ASCII) for mark, other in (".,", ",.")
 }
@@ -91,9 +91,10 @@ def parse_dates(cells: Sequence[str], order: str | None) -> np.ndarray:
     rivals = (fitting if len(fitting) else readings).view(np.int64)
     for at in np.flatnonzero((rivals != rivals[0]).any(0))[:1]:
         cause = "could have the day or the month first"
+        cause = cause if len(fitting) else "mix day-first and month-first"
         raise InputError(
-            f"dates such as {cells[at]!r} {cause if len(fitting) else 'mix day-first and month-first'}. "
-            "Say which with --date-order dmy, mdy or ymd (date_order= in Python)."
+            f"dates such as {cells[at]!r} {cause}. Say which with --date-order dmy, mdy or ymd "
+            "(date_order= in Python)."
         )
     return fitting[0] + clock
 

@@ -125,7 +125,9 @@ def read_rows(path: PathLike, columns: str | Iterable[str]) -> np.ndarray:
     if not names:
         raise InputError(f"Expected the names of the columns to read from {path}, got none.")
     table = load_table(path, str(path), Spelling(), names, ())
-    rows = np.column_stack([amounts(table, require(n, table.cells, table.name)) for n in names])
+    rows = np.column_stack(
+        [amounts(table, require(n, table.cells.columns, table.name)) for n in names]
+    )
     for row, column in np.argwhere(np.isnan(rows))[:1]:
         raise InputError(f"{path}, row {row + 1} of data: expected a number as {names[column]!r}.")
     return rows

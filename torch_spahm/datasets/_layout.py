@@ -79,6 +79,17 @@ def layout_by_numbers(lines: Sequence[str], header: bool | None, decimal: str | 
     return Layout(separator, None if at is None else rows[at], start, rows[start:])
 
 
+def with_row_names(layout: Layout, lines: Sequence[str]) -> Layout:
+    """Give the header a cell for the rows' names, which R's write.table quotes or counts from 1."""
+    names, rows = layout.names, [row for row in layout.sample if any(row)]
+    if not names or not any(any(row[len(names) :]) for row in rows):
+        return layout
+    is_quoted = all(line.startswith('"') for line in lines[layout.start - 1 :][:2])
+    is_counted = [row[0] for row in rows] == [str(number + 1) for number in range(len(rows))]
+    is_named = is_quoted and all(len(row) > len(names) for row in rows)
+    return layout._replace(names=["", *names]) if is_counted or is_named else layout
+
+
 def _names_all_but_rows(line: str, row: list[str], width: int) -> bool:
     """Whether a header is one name short, as R's write.table leaves it above the rows' names."""
     return len(row) == width - 1 > 1 and all(map(_is_word, row)) and not _COMMENT.match(line)

@@ -41,7 +41,8 @@ def read_numbers(
             spelling,
         )
     cells, labels = table.cells, dict(enumerate(layout.names or []))
-    if cells.empty and not "".join(labels.values()).isprintable():
+    heading = "".join(labels.values())
+    if cells.empty and not (heading.isprintable() and (heading.isascii() or len(labels) > 1)):
         raise FormatError(
             f"{name}: expected a table of numbers, got a binary file of unknown kind."
         )
@@ -81,7 +82,7 @@ def read_numbers(
         warnings.warn(message, stacklevel=2)
     if not labels and header is None and _may_be_labels(sample):
         raise InputError(
-            f"{name}: line {cells.index[0]} counts up in whole numbers, unlike the rest, so it could "
+            f"{name}: line {cells.index[0]} has rising whole numbers, unlike the rest, so could "
             "be data or a header. Say which with --header or --no-header (header= in Python)."
         )
     names = [labels.get(at, "") for at in columns] if labels else None
@@ -100,8 +101,9 @@ def _is_index(file: str, name: str | None, values: np.ndarray, sample: Rows) -> 
     if len(values) < 3 or not (stands_out and np.diff(values).all() and (counts_rows or name)):
         return False
     dropped = counts_rows and name is not None
+    fate = "counts the rows, and is left out" if dropped else "may be an index, but is kept"
     warnings.warn(
-        f"{file}: the first column {'counts the rows, and is left out' if dropped else 'may be an index, but is kept'}. "
+        f"{file}: the first column {fate}. "
         "Say whether it is an index with --index or --no-index (index= in Python).",
         stacklevel=3,
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import IO, Any
 
 import numpy as np
@@ -17,7 +17,7 @@ import pandas as pd
 
 from torch_spahm.datasets import _cells
 from torch_spahm.datasets._files import as_text
-from torch_spahm.datasets._layout import Layout, layout_by_names
+from torch_spahm.datasets._layout import Layout, layout_by_names, with_row_names
 from torch_spahm.errors import FormatError, InputError
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 60, 1 << 16
@@ -101,17 +101,13 @@ def read_table(
 ) -> tuple[Table, Layout]:
     """Read into the columns 0, 1, ... Those with a name key in `verbatim`, or all, stay text."""
     with as_text(file, name) as text:
-        top = text.readlines(_SAMPLE_CHARACTERS)[:_SAMPLE_LINES]
+        # Even a very wide file shows its header and two rows.
+        top = [*text.readlines(_SAMPLE_CHARACTERS), *islice(iter(text.readline, ""), 2)]
+        del top[_SAMPLE_LINES:]
         with naming(name):
-            layout = find_layout(
-                [*top, *filter(None, [text.readline() for _ in range(3 - len(top))])]
-            )
+            layout = with_row_names(find_layout(top), top)
         names, sample = layout.names, layout.sample
         width = max(map(len, [names or [""], *sample]))
-        row_names = [row[0] for row in sample if any(row)]
-        is_short = names and row_names and all(any(r[len(names) :]) for r in sample if any(r))
-        if names and is_short and len(set(row_names)) == len(row_names) and row_names[0].isalnum():
-            layout = layout._replace(names=(names := ["", *names]))  # as R's write.table leaves it
         mark = spelling.decimal or _cells.decimal_mark(chain.from_iterable(sample))
         if verbatim is not None and mark != layout.separator:
             kept = [at for at, each in enumerate(names or []) if _cells.name_key(each) in verbatim]

@@ -33,7 +33,7 @@ def smoothed(moments: Moments) -> Moments:
 
 
 def log_probabilities(emission: str, means: np.ndarray, frames: np.ndarray) -> np.ndarray:
-    """Return each state's log probability of each frame, (T, K), for (T, W) counts or (T, 1) symbols."""
+    """Return each state's log probability, (T, K), of (T, W) counts or of (T, 1) symbols."""
     most = means.shape[1] - 1 if emission == "categorical" else np.inf
     for frame, channel in np.argwhere((frames % 1 != 0) | (frames < 0) | (frames > most))[:1]:
         raise InputError(

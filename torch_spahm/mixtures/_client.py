@@ -26,7 +26,8 @@ class MixtureClient:
 
     Args:
         model: A fitted `KMeans`, `MiniBatchKMeans`, `BisectingKMeans`, `GaussianMixture`,
-            `BayesianGaussianMixture` or `DirichletProcessMixture`; or a pipeline of scalers and one.
+            `BayesianGaussianMixture` or `DirichletProcessMixture`; or scalers and one, in a
+            pipeline.
         x: Its rows, (N, D). Only refinement needs them.
         num_rows: How many rows the model stands for: by default those of `x`, or those that the
             model counted. A `GaussianMixture` counts none, and then weighs as an average client.

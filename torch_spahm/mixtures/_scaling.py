@@ -76,7 +76,7 @@ def split_pipeline(model: Any) -> tuple[Scaling | None, Any]:
     for scaler in reversed(scalers):
         if not isinstance(scaler, _SCALERS):
             raise InputError(
-                f"Expected only scalers before a pipeline's clustering, got {type(scaler).__name__}."
+                f"Expected only scalers before the clustering, got {type(scaler).__name__}."
                 " Fit such a step once, for all the sites, and pass the clusterings alone."
             )
         if not hasattr(scaler, "n_features_in_"):

@@ -24,8 +24,8 @@ MAX_INDUCING = 100
 class TableAggregator(Aggregator):
     """Fits one model to sites' tables, for `SPAHMStrategy`. Its clients are `TableClient`s.
 
-    The arguments are those of `fit`. Read the result with `Report.from_arrays`. It names each site
-    with its scores, so give the strategy ``fraction_evaluate=0, deliver=False`` to keep it from them.
+    The arguments are those of `fit`. Read the result with `Report.from_arrays`. It holds every
+    site's scores: to keep it on the server, give the strategy `fraction_evaluate=0, deliver=False`.
     """
 
     def __init__(

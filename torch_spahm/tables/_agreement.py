@@ -57,7 +57,7 @@ def agree(summaries: Sequence[Summary], settings: Settings) -> tuple[Encoding, l
         raise InputError(f"Expected a column to learn from, got none. {' '.join(notes)}".strip())
     if (width := sum(column.width if target else 1 for column in features)) > MOST_INPUTS:
         raise InputError(
-            f"Expected at most {MOST_INPUTS} inputs, counting one for each category, got {width:,}. "
+            f"Expected at most {MOST_INPUTS} inputs, with one for each category, got {width:,}. "
             "Choose columns with --features (features= in Python)."
         )
     if target is None:
@@ -162,9 +162,7 @@ def _losses(
     where = f" It is absent at {_listed(lacking)}." * bool(lacking)
     if column.levels:
         lost = rows - sum(whole.levels.values())
-        note = (
-            f"{column.name!r} is blank or rare in {lost:,} training row(s), which get no category."
-        )
+        note = f"{column.name!r} gets no category in {lost:,} blank or rare training row(s)."
         return [note + where] * bool(lost)
     known = (whole.days if column.kind == "date" else whole.numbers).count
     odd = f", {whole.filled - known:,} of them other text," * (whole.filled > known)

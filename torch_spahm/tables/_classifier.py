@@ -50,7 +50,7 @@ class Classifier(gpytorch.models.ApproximateGP):
 def fit_classifier(
     x: np.ndarray, y: np.ndarray, num_classes: int, num_inducing: int, steps: int, seed: int
 ) -> Classifier:
-    """Train on minibatches, by natural gradients for q and by Adam for the points and the kernel."""
+    """Train on minibatches, by natural gradients for q and by Adam for the points and kernel."""
     random = np.random.default_rng(seed)
     points = _starting_points(
         x[random.permutation(len(x))[: 20 * num_inducing]], num_inducing, random

@@ -76,7 +76,7 @@ class Encoding:
 
     def read(self, table: Table) -> np.ndarray:
         """Return each feature's values, (N, F), with NaN where there is none."""
-        own = resolve(self.names, table.cells)
+        own = resolve(self.names, table.cells.columns)
         return np.column_stack([each.read(table, own.get(each.name)) for each in self.features])
 
     def inputs(self, values: np.ndarray) -> np.ndarray:

@@ -48,7 +48,7 @@ class FusedTable(Fused):
         return pd.DataFrame(self._predict(read), index=index)
 
     def _predict(self, table: Table) -> dict[str, np.ndarray]:
-        own = resolve(self.features, table.cells)
+        own = resolve(self.features, table.cells.columns)
         for column in self._encoding.features:
             if column.name not in own and not column.is_optional:
                 require(column.name, table.cells.columns.drop([*own.values()]), table.name)

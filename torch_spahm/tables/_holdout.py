@@ -17,13 +17,13 @@ def held_out(table: Table, settings: Settings) -> np.ndarray:
     count = len(table.cells)
     wanted = round(settings.holdout * count)
     if settings.group_column:
-        groups = labels(table, require(settings.group_column, table.cells, table.name))
+        groups = labels(table, require(settings.group_column, table.cells.columns, table.name))
         # A group's lot depends on its name alone, so all the sites hold out the same ones.
         lots = np.array([_lot(label_key(name), settings.seed) for name in groups.categories])
         return lots[groups.codes] < settings.holdout
     if not settings.time_column:
         return np.random.default_rng(settings.seed).permutation(count) < wanted
-    column = require(settings.time_column, table.cells, table.name)
+    column = require(settings.time_column, table.cells.columns, table.name)
     times = (days if looks_like_dates(table, column) else amounts)(table, column)
     if unknown := np.isnan(times).sum():
         raise InputError(

@@ -31,7 +31,7 @@ class Site:
     def __init__(self, name: str, table: Table, settings: Settings) -> None:
         self.name, self.settings, self.table, self._target = name, settings, table, None
         if settings.target is not None:
-            self._target = require(settings.target, table.cells, table.name)
+            self._target = require(settings.target, table.cells.columns, table.name)
             self.table = take(table, is_filled(table.cells[[self._target]])[:, 0])
         self.unlabelled = len(table.cells) - len(self.table.cells)
         self._is_held = held_out(self.table, settings)
@@ -41,18 +41,14 @@ class Site:
     def summary(self) -> Summary:
         if self.num_training < MIN_ROWS:
             raise InputError(
-                f"{self.name}: expected at least {MIN_ROWS} rows to train on, got {self.num_training}."
+                f"{self.name}: expected at least {MIN_ROWS} training rows, got {self.num_training}."
             )
         table, settings = take(self.table, ~self._is_held), self.settings
-        names = [name for name in table.cells if name != self._target]
-        unwanted = resolve([*settings.ignore, *filter(None, [settings.group_column])], names)
-        names = [name for name in names if name not in unwanted.values()]
+        present = [name for name in table.cells.columns if name != self._target]
+        unwanted = resolve([*settings.ignore, *filter(None, [settings.group_column])], present)
+        names = [name for name in present if name not in unwanted.values()]
         if settings.features is not None:
-            names = list(
-                resolve(
-                    settings.features, table.cells.columns.drop(self._target, errors="ignore")
-                ).values()
-            )
+            names = list(resolve(settings.features, present).values())
         target = None if self._target is None else summarize(table, self._target, is_target=True)
         columns = {name: summarize(table, name) for name in names}
         return Summary(self.name, self.num_training, self.unlabelled, columns, target)

@@ -27,13 +27,13 @@ def read_sites(
     verbatim = [*verbatim, *filter(None, [site_column])]
     named = _named(sources)
     tables = {k: load_table(v, k, spelling, known, verbatim) for k, v in named.items()}
-    everything = {name for table in tables.values() for name in table.cells}
+    everything = {name for table in tables.values() for name in table.cells.columns}
     for unwanted in settings.ignore:
         require(unwanted, sorted(everything), "The data")
     if site_column is not None:
         tables = _split(list(tables.values()), site_column, notes)
     if not 2 <= len(tables) <= MOST_SITES:
-        hint = "Give one file a site, or name the column of sites with --site-column (site_column= in Python)."
+        hint = "Give one file a site, or the column of sites as --site-column (site_column=)."
         raise InputError(f"Expected from 2 to {MOST_SITES} sites, got {len(tables):,}. {hint}")
     return dict(sorted(tables.items()))
 
@@ -64,10 +64,10 @@ def _named(sources: Any) -> dict[str, Any]:
 def _split(tables: list[Table], site_column: str, notes: list[str]) -> dict[str, Table]:
     sites: dict[str, Table] = {}
     for table in tables:
-        names = labels(table, require(site_column, table.cells, table.name))
+        names = labels(table, require(site_column, table.cells.columns, table.name))
         if len(names.categories) > MOST_SITES + 1:
             raise InputError(
-                f"Expected at most {MOST_SITES} sites, got {len(names.categories):,} values of {site_column!r}."
+                f"Expected at most {MOST_SITES} sites, got {len(names.categories):,} in that column."
             )
         for name in names.categories:
             rows = np.flatnonzero(names == name)

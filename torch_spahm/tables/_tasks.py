@@ -19,7 +19,8 @@ LEARNING_ROWS = 2000
 
 _ROWS_PER_POINT = 5  # a point starts as the average of this many
 _ITERATIONS = 100
-_EM_ROUNDS = 10
+_REFINEMENT_ROUNDS, _REFINEMENT_ROWS = 10, 10_000
+_REGRESSION_MODE = "exact"
 _Z95 = float(ndtri(0.975))
 
 Predictions = dict[str, np.ndarray]
@@ -83,12 +84,16 @@ class Regression(Task):
 
     def aggregator(self) -> Aggregator:
         return gp.GPAggregator(
-            "exact", max_inducing=self.max_inducing, learning_rows=self._rows, seed=self.seed
+            _REGRESSION_MODE,
+            max_inducing=self.max_inducing,
+            refinement_rounds=_REFINEMENT_ROUNDS,
+            learning_rows=_REFINEMENT_ROWS,
+            seed=self.seed,
         )
 
     def _finishing(self) -> Aggregator:
         # One client has already trained its points and kernel on the bound that refining climbs.
-        return gp.GPAggregator("exact", refinement_rounds=0, seed=self.seed)
+        return gp.GPAggregator(_REGRESSION_MODE, refinement_rounds=0, seed=self.seed)
 
     def train(self, x: np.ndarray, y: np.ndarray) -> Arrays:
         budget = {"max_iterations": _ITERATIONS, "max_rows": self._rows}
@@ -98,7 +103,8 @@ class Regression(Task):
         return gp.GPClient(_loaded(gp.SparseGP(torch.zeros(1, x.shape[1])), model), x, y)
 
     def predict(self, fused: gp.FusedGP, x: np.ndarray) -> Predictions:
-        assert (target := self.encoding.target) is not None
+        target = self.encoding.target
+        assert target is not None
         found = fused.predict(x, observation_noise=True)
         mean = target.mean + target.scale * found.mean.numpy()
         reach = _Z95 * target.scale * found.variance.sqrt().numpy()
@@ -155,7 +161,7 @@ class Clustering(Task):
     fused = mixtures.FusedMixture
 
     def aggregator(self) -> Aggregator:
-        return mixtures.MixtureAggregator(_EM_ROUNDS, seed=self.seed)
+        return mixtures.MixtureAggregator(_REFINEMENT_ROUNDS, seed=self.seed)
 
     def train(self, x: np.ndarray, y: np.ndarray) -> Arrays:
         some = np.random.default_rng(self.seed).permutation(self._filled(x))[: self._rows]
@@ -178,7 +184,7 @@ class Clustering(Task):
         return -mean_loss
 
     def _filled(self, x: np.ndarray) -> np.ndarray:
-        """Copy blanks from the most similar row, as filling in the mean would make a cluster of it."""
+        """Copy blanks from the most similar row, as filling in the mean would make a cluster."""
         donors = np.random.default_rng(self.seed).permutation(x)[:LEARNING_ROWS]
         return KNNImputer(n_neighbors=1, keep_empty_features=True).fit(donors).transform(x)
 
