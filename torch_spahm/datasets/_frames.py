@@ -100,7 +100,7 @@ def _as_table(frame: pd.DataFrame, name: str, spelling: Spelling) -> Table:
     names = [tidy(str(each)) for each in frame.columns]
     for twin in [each for each, count in Counter(names).items() if count > 1 and each][:1]:
         raise FormatError(f"{name} has two columns named {twin!r}. Rename or remove one.")
-    cells = {}
+    cells: dict[str, Any] = {}
     for own, (_, column) in zip(names, frame.items(), strict=True):
         if column.dtype.kind in "iuf":
             cells[own] = column.to_numpy(np.float64, na_value=np.nan)

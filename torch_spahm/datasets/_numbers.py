@@ -47,9 +47,10 @@ def read_numbers(
             f"{name}: expected a table of numbers, got a binary file of unknown kind."
         )
     values = cells.select_dtypes("number").reindex(columns=cells.columns).to_numpy(float, copy=True)
-    for at in cells.select_dtypes("category"):
-        values[:, int(at)] = table.numbers(at)
-    columns = [at for at, used in enumerate(is_filled(cells).any(0)) if used or labels.get(at)]
+    for at in map(int, cells.select_dtypes("category").columns):
+        values[:, at] = table.numbers(at)
+    filled = is_filled(cells)
+    columns = [at for at in range(cells.shape[1]) if labels.get(at) or filled[:, at].any()]
     sample = [row for row in layout.sample if any(map(is_number, row))]
     while (
         len(columns) > 1
@@ -64,8 +65,8 @@ def read_numbers(
     bad = ~np.isfinite(values[:, columns])
     wordy = [
         row
-        for row in np.flatnonzero(bad.all(1))
-        if not any(is_number(str(cell)) for cell in cells.iloc[row, columns].dropna())
+        for row in np.flatnonzero(bad.all(1)).tolist()
+        if not any(is_number(str(cell)) for cell in cells.iloc[row].iloc[columns].dropna())
     ]
     if wordy and len(wordy) == len(cells):
         raise FormatError(f"{name}: expected a table of numbers, but found no number in it.")

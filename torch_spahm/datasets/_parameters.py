@@ -150,7 +150,7 @@ def _leaves(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
 
 def _chosen(path: Path, content: dict[str, Any], key: str | None) -> Any:
     # A count or a name that is saved beside the matrix is no rival to it.
-    arrays = [n for n, v in content.items() if isinstance(v, list) or getattr(v, "ndim", 0)]
+    arrays = [n for n, v in content.items() if isinstance(v, list) or getattr(v, "ndim", 0) > 0]
     found = (arrays or list(content)) if key is None else [n for n in content if n == key]
     found = found or [name for name in content if name.endswith(f".{key}")]
     if len(found) != 1:

@@ -149,9 +149,9 @@ def _parse(
     cells = pd.concat([numbers, pd.DataFrame(words)], axis=1)[raw.columns]
     cells.index = raw.index + layout.start + 1
     filled = is_filled(cells)
-    for line in cells.index[filled[:, len(layout.names or range(width)) :].any(1)][:1]:
+    for line in cells.index[np.asarray(filled[:, len(layout.names or range(width)) :].any(1))][:1]:
         raise _too_many_cells(name, line)
-    return cells[filled.any(1)]
+    return cells.iloc[np.flatnonzero(filled.any(1))]
 
 
 def is_filled(cells: pd.DataFrame) -> np.ndarray:

@@ -161,7 +161,7 @@ def _counted(arrays: Arrays, width: int) -> str | None:
         return None
     if (code := arrays["counted"].tolist()) not in range(len(COUNT_EMISSIONS)):
         raise InputError(f"counted: expected an integer below {len(COUNT_EMISSIONS)}, got {code}.")
-    emission, atoms = COUNT_EMISSIONS[int(code)], arrays["atoms"]
+    emission, atoms = COUNT_EMISSIONS[int(arrays["counted"])], arrays["atoms"]
     if atoms.shape[1] != width or (atoms < 0).any():
         raise InputError(f"atoms: expected {width} columns of at least 0 for {emission} emissions.")
     if emission == "categorical" and ((atoms.sum(1) - 1).abs() > _ROUNDING).any():

@@ -106,13 +106,12 @@ def _target(summaries: Sequence[Summary], settings: Settings, notes: list[str]) 
             f"Took the {len(whole.levels)} values of {name!r} for classes. If they are amounts, "
             "give --task regression (task= in Python)."
         )
+    classes = sorted(whole.levels, key=_in_order)
     for each in summaries:
         seen = {*map(label_key, each.target.levels if each.target else ())}
-        if unseen := [level for level in whole.levels if label_key(level) not in seen]:
-            notes.append(
-                f"{each.site} has no training row of the class {_listed(sorted(unseen, key=_in_order))}."
-            )
-    return Column(name, "category", levels=sorted(whole.levels, key=_in_order))
+        if unseen := [level for level in classes if label_key(level) not in seen]:
+            notes.append(f"{each.site} has no training row of the class {_listed(unseen)}.")
+    return Column(name, "category", levels=classes)
 
 
 def _feature(name: str, whole: ColumnSummary, rows: int) -> Column:

@@ -67,7 +67,7 @@ def _split(tables: list[Table], site_column: str, notes: list[str]) -> dict[str,
         names = labels(table, require(site_column, table.cells.columns, table.name))
         if len(names.categories) > MOST_SITES + 1:
             raise InputError(
-                f"Expected at most {MOST_SITES} sites, got {len(names.categories):,} in that column."
+                f"Expected at most {MOST_SITES} sites, got {len(names.categories):,} names."
             )
         for name in names.categories:
             rows = np.flatnonzero(names == name)
