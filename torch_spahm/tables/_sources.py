@@ -11,7 +11,7 @@ import pandas as pd
 
 from torch_spahm.datasets._frames import load_table
 from torch_spahm.datasets._names import require
-from torch_spahm.datasets._table import Spelling, Table
+from torch_spahm.datasets._table import Spelling, Table, respelled
 from torch_spahm.errors import InputError
 from torch_spahm.tables._columns import labels, take
 from torch_spahm.tables._settings import Settings
@@ -64,7 +64,7 @@ def _named(sources: Any) -> dict[str, Any]:
 def _split(tables: list[Table], site_column: str, notes: list[str]) -> dict[str, Table]:
     sites: dict[str, Table] = {}
     for table in tables:
-        names = labels(table, require(site_column, table.cells.columns, table.name))
+        names = _site_names(table, site_column)
         if len(names.categories) > MOST_SITES + 1:
             raise InputError(
                 f"Expected at most {MOST_SITES} sites, got {len(names.categories):,} names."
@@ -78,3 +78,10 @@ def _split(tables: list[Table], site_column: str, notes: list[str]) -> dict[str,
             else:
                 sites[name] = replace(take(table, rows), name=f"{table.name} ({name})")
     return sites
+
+
+def _site_names(table: Table, site_column: str) -> pd.Categorical:
+    """Return each row's site, in the commonest of its letter cases."""
+    typed = pd.Series(labels(table, require(site_column, table.cells.columns, table.name)))
+    usual = {str(name).casefold(): str(name) for name in typed.value_counts().index[::-1]}
+    return respelled(typed, lambda name: usual[name.casefold()])
