@@ -8,6 +8,7 @@ import pytest
 from tests.tables.sites import shop
 
 
+@pytest.mark.slow
 def test_fit_and_predict_keep_users_text_as_text(cli):
     def labelled(frame):
         return frame.assign(price=np.where(frame["size"] > 0, "=1+1", "007"), note="@x")

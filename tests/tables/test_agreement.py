@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 from tests.tables.sites import shop
+from torch_spahm.datasets import read_rows
 from torch_spahm.datasets._table import Spelling
 from torch_spahm.errors import InputError
 from torch_spahm.tables import TableAggregator
@@ -132,3 +133,10 @@ def test_rows_are_held_out_by_time_and_by_group():
 def test_a_mistake_is_named(change, options, message):
     with pytest.raises(InputError, match=message):
         agreed([shop(0).assign(**change)] * 2, **options)
+
+
+def test_a_spreadsheets_furniture_is_not_data(tmp_path):
+    path = tmp_path / "sales.csv"
+    path.write_text("Sales\n\nitem,cost\na,$2.50\nitem,cost\nb,($1.25)\nTotal,$1.25\n")
+    with pytest.warns(UserWarning, match="dropped the last row, 'Total'"):
+        assert read_rows(path, "Cost").tolist() == [[2.5], [-1.25]]

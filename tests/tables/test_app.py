@@ -1,4 +1,6 @@
+import importlib
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from tests.strategies.services import Services
 from tests.tables.sites import shops
 from torch_spahm import tables
+from torch_spahm.strategies import client_app, simulate
 
 pytestmark = [
     pytest.mark.slow,
@@ -17,21 +20,36 @@ pytestmark = [
 APP = Path(__file__).parents[2] / "strategies/tables"
 
 
-def test_the_app_on_loopback_gives_what_fit_gives(tmp_path):
-    frames = {name: shops()[name] for name in ("east", "north")}
+def test_the_app_on_loopback_clusters_the_nodes_files(tmp_path):
+    """Clusters take the fewest rounds, and each round starts a process at every node."""
+    centres, random = np.array([[0, 0], [9, 0], [0, 9]]), np.random.default_rng(0)
     with Services(tmp_path) as services:
         services.start_superlink(simulation=False)
-        for name, frame in frames.items():
-            frame.to_csv(tmp_path / f"{name}.csv", index=False)
+        for name, held in {"east": [0, 1], "north": [0, 2]}.items():
+            rows = pd.DataFrame(random.normal(centres[held * 40]), columns=["a", "b"])
+            rows.to_csv(tmp_path / f"{name}.csv", index=False)
             services.start_supernode(name, f"client-id='{name}' data='{tmp_path / name}.csv'")
-        config = f"target='price' max-inducing=12 output='{tmp_path / 'out'}'"
+        config = f"output='{tmp_path / 'out'}'"
         run = services.start("run", "flwr", "run", APP, "--stream", "-c", config)
         assert services.final_status(run) == "finished:completed", services.logs()
 
-    expected, rows = tables.fit(frames, "price", max_inducing=12), pd.concat(frames.values())
     found = tables.FusedTable.load(tmp_path / "out/model.safetensors")
-    np.testing.assert_allclose(found.predict(rows), expected.model.predict(rows), atol=0.05)
-    assert expected.verdict in (tmp_path / "out/report.txt").read_text()
+    clusters = found.predict(pd.DataFrame(centres, columns=["a", "b"]))["prediction"]
+    assert found.counts[clusters].tolist() == [2, 1, 1]
+    assert "north" in (tmp_path / "out/report.txt").read_text()
+
+
+def test_the_apps_server_gives_what_fit_gives(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(APP)
+    config = tomllib.loads((APP / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
+    config |= {"target": "price", "max-inducing": 12, "min-nodes": 3, "output": str(tmp_path)}
+    frames = list(shops().values())
+    app = client_app(lambda c, _: tables.TableClient(frames[c.node_config["partition-id"]]))
+    simulate(importlib.import_module("tables_app.server_app").app, app, 3, run_config=config)
+    expected = tables.fit(frames, "price", max_inducing=12)
+    found = tables.FusedTable.load(tmp_path / "model.safetensors").predict(frames[0])
+    np.testing.assert_allclose(found, expected.model.predict(frames[0]), atol=0.05)
+    assert expected.verdict in (tmp_path / "report.txt").read_text()
 
 
 def test_ray_gives_what_the_embedded_engine_gives():

@@ -24,6 +24,8 @@ from torch_spahm.errors import FormatError, InputError
 _PARQUET, _ZIP, _OLD_WORKBOOK = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 # "None" is not among them: it is an everyday category.
 _MISSING = re.compile(r"|-+|\?|\.|—|na|n/a|n\.a\.|nan|nat|null|<na>|\\n|#n/a|#[a-z/0]+[!?]", re.I)
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.I)
+_BRACKETED = re.compile(r"^\((.+)\)$")  # an accountant's minus
 _CURRENCY = re.compile(r"^([+-]?)[$€£¥] ?(?=[-+.\d])|(?<=\d) ?[$€£¥%]$")
 
 
@@ -88,9 +90,18 @@ def load_table(
         raise FormatError(f"{name}: expected a table with a row of column names, found none.")
     cells = table.cells.iloc[:, : len(names)].set_axis(names, axis=1)
     cells = cells.loc[:, is_filled(cells).any(0) | (cells.columns != "")]
-    # Joined files repeat their header.
-    repeats = (cells == cells.columns).all(axis=1) if cells.dtypes.eq("category").all() else None
-    return _as_table(cells if repeats is None else cells[~repeats], name, table.spelling)
+    return _as_table(_without_furniture(cells, name), name, table.spelling)
+
+
+def _without_furniture(cells: pd.DataFrame, name: str) -> pd.DataFrame:
+    """Drop the headers that joined files repeat, and a last row of totals."""
+    if cells.dtypes.eq("category").all():
+        cells = cells[~(cells == cells.columns).all(axis=1)]
+    label = str(cells.iloc[-1, 0]) if len(cells) > 1 else ""
+    if _TOTAL.fullmatch(label) and (cells.iloc[:-1, 0] != label).all():
+        warnings.warn(f"{name}: dropped the last row, {label!r}.", stacklevel=2)
+        return cells.iloc[:-1]
+    return cells
 
 
 def _as_table(frame: pd.DataFrame, name: str, spelling: Spelling) -> Table:
@@ -137,5 +148,5 @@ def amounts(table: Table, column: str) -> np.ndarray:
     """Return a column's numbers, also where they carry a currency or a per cent sign."""
     if table.cells[column].dtype != "category":
         return table.numbers(column)
-    bare = table.text(column, lambda cell: _CURRENCY.sub(r"\1", cell))
+    bare = table.text(column, lambda cell: _CURRENCY.sub(r"\1", _BRACKETED.sub(r"-\1", cell)))
     return Table(table.name, table.cells.assign(**{column: bare}), table.spelling).numbers(column)
