@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.strategies.offline import needs_ray, offline_environment
 from tests.strategies.services import Services
 from tests.tables.sites import shops
 from torch_spahm import tables
@@ -52,8 +53,10 @@ def test_the_apps_server_gives_what_fit_gives(tmp_path, monkeypatch):
     assert expected.verdict in (tmp_path / "report.txt").read_text()
 
 
-def test_ray_gives_what_the_embedded_engine_gives():
-    pytest.importorskip("ray")
+@needs_ray
+def test_ray_gives_what_the_embedded_engine_gives(tmp_path, monkeypatch):
+    for name, value in offline_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
     here, there = (
         tables.fit(shops(), "price", max_inducing=12, engine=engine).scores
         for engine in ("embedded", "ray")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from rich.progress import Progress
 from typer import Argument, Option
 
 from torch_spahm.cli._csv import write_csv
@@ -100,8 +101,9 @@ def fit(
 
     with progress_bars() as progress:
         settings = {"files": files, **options}
+        silent = Progress(disable=True)  # one repetition needs no bar
         summary = run_study(
-            "fit", run_once, settings, seed=seed, repeats=1, out=out, progress=progress
+            "fit", run_once, settings, seed=seed, repeats=1, out=out, progress=silent
         )
     _print_report(reports[0])
     say()
