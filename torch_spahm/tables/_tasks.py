@@ -19,7 +19,8 @@ LEARNING_ROWS = 2000
 
 _ROWS_PER_POINT = 5  # a point starts as the average of this many
 _ITERATIONS = 100
-_REFINEMENT_ROUNDS, _REFINEMENT_ROWS = 10, 10_000
+_EM_ROUNDS = 10
+_REFINEMENT_ROUNDS, _REFINEMENT_ROWS = 4, 10_000
 _REGRESSION_MODE = "exact"
 _Z95 = float(ndtri(0.975))
 
@@ -161,7 +162,7 @@ class Clustering(Task):
     fused = mixtures.FusedMixture
 
     def aggregator(self) -> Aggregator:
-        return mixtures.MixtureAggregator(_REFINEMENT_ROUNDS, seed=self.seed)
+        return mixtures.MixtureAggregator(_EM_ROUNDS, seed=self.seed)
 
     def train(self, x: np.ndarray, y: np.ndarray) -> Arrays:
         some = np.random.default_rng(self.seed).permutation(self._filled(x))[: self._rows]
