@@ -71,6 +71,13 @@ def test_flower_equals_in_process_and_each_client_gets_its_part(kind):
         np.testing.assert_allclose(own, kind.probe(fused), rtol=1e-6, atol=1e-6)
 
 
+def test_a_number_of_atoms_is_met_or_refused(kind):
+    result = run_rounds(kind.aggregator(num_atoms=7), kind.clients())
+    assert len(result["counts"]) == len(result["atoms"]) == 7
+    with pytest.raises(InputError, match="num_atoms"):
+        run_rounds(kind.aggregator(num_atoms=2), kind.clients())
+
+
 def test_the_order_of_the_clients_does_not_matter(kind):
     fused = kind.fused.from_arrays(run_rounds(kind.aggregator(), kind.clients()[::-1]))
     vars(fused)["assignments"] = fused.assignments[::-1]
@@ -133,7 +140,8 @@ def test_a_result_says_who_is_not_in_it(kind):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("device", "gpu"), ("seed", -1), ("family", "x"), ("prior", 1.0)]
+    ("name", "value"),
+    [("device", "gpu"), ("seed", -1), ("family", "x"), ("prior", 1.0), ("num_atoms", 0)],
 )
 def test_a_bad_setting_is_raised_when_the_aggregator_is_built(kind, name, value):
     with pytest.raises((InputError, TypeError), match=name):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm._arrays import Arrays
+from torch_spahm._checks import require_count
 from torch_spahm.families import Family
 from torch_spahm.fusion import Fusion, fuse
 from torch_spahm.prior import BetaBernoulli
@@ -53,6 +54,8 @@ class Aggregator:
     The arguments are those of `torch_spahm.fuse`.
     """
 
+    num_atoms: int | None = None
+
     def __init__(
         self,
         *,
@@ -60,11 +63,15 @@ class Aggregator:
         prior: BetaBernoulli | None = None,
         seed: int = 0,
         device: torch.device | str | None = None,
+        num_atoms: int | None = None,
     ) -> None:
         self.family = family
         self.prior = prior
         self.seed = seed
         self.device = device
+        self.num_atoms = num_atoms
+        if num_atoms is not None:
+            require_count(num_atoms, "num_atoms")
         # A bad setting must fail now, and not after the clients have trained.
         fuse(
             [torch.zeros(0, 1, device="cpu")], family=family, prior=prior, seed=seed, device=device
@@ -148,4 +155,11 @@ class Aggregator:
 
     def _fuse_atoms(self, atoms: Sequence[Tensor], default_family: Family | None = None) -> Fusion:
         family = self.family or default_family
-        return fuse(atoms, family=family, prior=self.prior, seed=self.seed, device=self.device)
+        return fuse(
+            atoms,
+            family=family,
+            prior=self.prior,
+            seed=self.seed,
+            device=self.device,
+            num_atoms=self.num_atoms,
+        )

@@ -60,6 +60,7 @@ class GPAggregator(Aggregator):
         family: For the matcher.
         prior: For the matcher.
         seed: For the matcher.
+        num_atoms: How many points the match is to find. By default it is learned.
         device: Where the server computes. By default, where the replies are.
     """
 
@@ -80,8 +81,9 @@ class GPAggregator(Aggregator):
         prior: BetaBernoulli | None = None,
         seed: int = 0,
         device: torch.device | str | None = None,
+        num_atoms: int | None = None,
     ) -> None:
-        super().__init__(family=family, prior=prior, seed=seed, device=device)
+        super().__init__(family=family, prior=prior, seed=seed, device=device, num_atoms=num_atoms)
         if mode not in MODES:
             raise InputError(f"mode: expected one of {', '.join(map(repr, MODES))}, got {mode!r}.")
         require_count(max_inducing, "max_inducing")
@@ -117,6 +119,10 @@ class GPAggregator(Aggregator):
             )
         if points is not None and num_inducing is not None:
             raise InputError("Expected points or num_inducing, got both.")
+        if points is not None and num_atoms is not None:
+            raise InputError(
+                "Expected points or num_atoms, got both: given points are not matched."
+            )
         self.points = None if points is None else as_inputs(points, "points").detach().clone()
         self._point_names = column_names(points)
         self._like_prior = None if like is None else prior_of(like)
@@ -305,7 +311,7 @@ class GPAggregator(Aggregator):
         # A site whose inputs lie apart from the others' shares no point, and that is no fault.
         with warnings.catch_warnings(action="ignore", category=UnmatchedWarning):
             matched = Matched.of(self._fuse_atoms(atoms, family), atoms, holders)
-        return matched.thinned(prior, self.num_inducing or self.max_inducing)
+        return matched.thinned(prior, self.num_inducing or self.num_atoms or self.max_inducing)
 
     def _begin(self, fused: FusedGP, search: Search, noises: Sequence[Tensor]) -> Arrays:
         """Return the state that the rounds after the match need."""

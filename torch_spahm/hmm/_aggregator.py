@@ -26,6 +26,7 @@ class HMMAggregator(Aggregator):
             the frame before if emissions are autoregressive. By default it sees whole emissions.
         prior: For the matcher.
         seed: For the matcher.
+        num_atoms: How many fused states. By default it is learned.
         device: Where a given `family` builds its costs. All else is computed on the CPU.
     """
 
@@ -37,8 +38,9 @@ class HMMAggregator(Aggregator):
         prior: BetaBernoulli | None = None,
         seed: int = 0,
         device: torch.device | str | None = None,
+        num_atoms: int | None = None,
     ) -> None:
-        super().__init__(family=family, prior=prior, seed=seed, device=device)
+        super().__init__(family=family, prior=prior, seed=seed, device=device, num_atoms=num_atoms)
         if max_frames is not None and not (isinstance(max_frames, Real) and max_frames >= 1):
             raise InputError(f"max_frames: expected a number of at least 1, got {max_frames!r}.")
         if max_frames is not None and family is not None:
@@ -71,8 +73,8 @@ class HMMAggregator(Aggregator):
     def _match(self, models: list[Parameters]) -> list[Tensor]:
         if self.family is None and models[0].counted:
             states = [model.moments for model in models]
-            return match_counts(states, self.max_frames, self.prior, self.seed)
+            return match_counts(states, self.max_frames, self.prior, self.seed, self.num_atoms)
         if self.family is None:
-            return match_states(models, self.max_frames, self.prior, self.seed)
+            return match_states(models, self.max_frames, self.prior, self.seed, self.num_atoms)
         fusion = self._fuse_atoms([torch.from_numpy(model.moments.means) for model in models])
         return [rows.cpu() for rows in fusion.assignments]

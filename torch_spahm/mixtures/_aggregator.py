@@ -30,6 +30,7 @@ class MixtureAggregator(Aggregator):
         family: For the matcher. By default a Gaussian, helped by the components' covariances.
         prior: For the matcher.
         seed: For the matcher.
+        num_atoms: How many fused components. By default it is learned.
         device: Where the server computes. By default, where the replies are.
     """
 
@@ -42,8 +43,9 @@ class MixtureAggregator(Aggregator):
         prior: BetaBernoulli | None = None,
         seed: int = 0,
         device: torch.device | str | None = None,
+        num_atoms: int | None = None,
     ) -> None:
-        super().__init__(family=family, prior=prior, seed=seed, device=device)
+        super().__init__(family=family, prior=prior, seed=seed, device=device, num_atoms=num_atoms)
         require_count(refinement_rounds, "refinement_rounds", least=0)
         if not (isinstance(tol, float | Real) and tol >= 0):
             raise InputError(f"tol: expected a number of at least 0, got {tol!r}.")
@@ -124,7 +126,7 @@ class MixtureAggregator(Aggregator):
             # A k-means cluster may have no spread at all, which no Gaussian can stand for.
             floor = reg_covar if part.kind == "kmeans" else 0.0
             used.append(scaled.take(part.sizes > 0).with_added_variance(floor))
-        targets = match(used, self.family, self.prior, self.seed)
+        targets = match(used, self.family, self.prior, self.seed, self.num_atoms)
         state = pool(used, targets, kind).write() | {
             "counts": torch.cat(targets).bincount(),
             "features": replies[0]["features"],
