@@ -1,11 +1,14 @@
 import gc
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 from threadpoolctl import threadpool_limits
+
+from tests.pretend_gpu import PretendGPU
 
 os.environ.update(
     FLWR_TELEMETRY_ENABLED="0",
@@ -39,9 +42,12 @@ def _lean_process():
         yield
 
 
-@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+@pytest.fixture(params=["cpu", "cuda"])
 def device(request):
-    return torch.device(request.param)
+    """Each device in turn. Where there is no GPU, a stand-in takes its place."""
+    is_pretended = request.param == "cuda" and not torch.cuda.is_available()
+    with PretendGPU() if is_pretended else nullcontext():
+        yield torch.device(request.param)
 
 
 @pytest.fixture(scope="session")
