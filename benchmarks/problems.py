@@ -1,10 +1,13 @@
 """Matching problems with known answers, for the benchmarks and the tests."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn import datasets
 from sklearn.metrics import adjusted_rand_score
@@ -41,8 +44,8 @@ def simulated(
 
 
 def class_means(name: str, clients: int, fewest: int, most: int, *, seed: int = 0) -> Problem:
-    """Deal a scikit-learn data set's rows to clients, who each send the means of a few classes."""
-    rows, classes = getattr(datasets, f"load_{name}")(return_X_y=True)
+    """Deal a data set's rows to clients, who each send the means of a few classes."""
+    rows, classes = _labelled_rows(name)
     rng = np.random.default_rng(seed)
     local_atoms, truth = [], []
     for share in np.array_split(rng.permutation(len(rows)), clients):
@@ -50,6 +53,38 @@ def class_means(name: str, clients: int, fewest: int, most: int, *, seed: int = 
         local_atoms.append(np.stack([rows[share[classes[share] == c]].mean(0) for c in held]))
         truth.append(held)
     return Problem(local_atoms, truth)
+
+
+def real_atoms(name: str) -> list[np.ndarray]:
+    """Read what real models sent: `atoms`, (N, D), and `sizes`, (J,), in the data folder."""
+    file = np.load(_data_folder() / "atoms" / f"{name}.npz")
+    return np.split(file["atoms"].astype(float), file["sizes"].cumsum()[:-1])
+
+
+def standardised(local_atoms: list[np.ndarray]) -> list[np.ndarray]:
+    everyone = np.concatenate(local_atoms)
+    scale = np.where(everyone.std(0) > 0, everyone.std(0), 1)
+    return [(atoms - everyone.mean(0)) / scale for atoms in local_atoms]
+
+
+def _data_folder() -> Path:
+    if "TORCH_SPAHM_DATA" not in os.environ:
+        raise SystemExit("Set TORCH_SPAHM_DATA to the folder that holds the real data.")
+    return Path(os.environ["TORCH_SPAHM_DATA"])
+
+
+@cache
+def _labelled_rows(name: str) -> tuple[np.ndarray, np.ndarray]:
+    if name == "mnist":
+        file = np.load(_data_folder() / "mnist.npz")
+        return file["x_test"].reshape(-1, 784) / 255, file["y_test"]
+    if name == "poses":
+        table = pd.concat(map(pd.read_csv, sorted(_data_folder().glob("mocap6/*_*.csv"))))
+        return table.iloc[:, :12].to_numpy(), table["label"].to_numpy()
+    if name == "voices":
+        table = pd.read_csv(_data_folder() / "sites" / "parkinsons.csv.gz")
+        return table.iloc[:, -16:].to_numpy(), table["subject"].to_numpy()
+    return getattr(datasets, f"load_{name}")(return_X_y=True)
 
 
 @dataclass(frozen=True)
@@ -76,4 +111,11 @@ OTHER_REAL_CASES = [
     Case("wine, 8 clients", partial(class_means, "wine", 8, 1, 3)),
     Case("iris, 8 clients", partial(class_means, "iris", 8, 1, 3)),
     Case("breast cancer, 10 clients", partial(class_means, "breast_cancer", 10, 1, 2)),
+]
+
+# First run after the defaults were fixed. Tuning on them would spend them.
+HELD_OUT_CASES = [
+    Case("MNIST, 30 clients", partial(class_means, "mnist", 30, 3, 6)),
+    Case("motion-capture poses, 12 clients", partial(class_means, "poses", 12, 4, 8)),
+    Case("Parkinson's voices, 10 clients", partial(class_means, "voices", 10, 10, 20)),
 ]

@@ -7,7 +7,6 @@ from scipy.sparse import csr_array
 from benchmarks.problems import simulated
 from tests.oracles import grouping
 from torch_spahm import InputError, fuse
-from torch_spahm.search import clients
 
 PROBLEM = simulated(8, 10, 6, 0.5, 0.6)
 ATOMS = PROBLEM.local_atoms
@@ -176,7 +175,7 @@ def test_a_mapping_of_clients_is_refused():
         fuse(dict(enumerate(ATOMS)))
 
 
-def test_too_many_gains_are_refused(monkeypatch):
-    monkeypatch.setattr(clients, "MAX_GAINS", 10)
-    with pytest.raises(InputError, match="limit of 10 gains"):
-        fuse(ATOMS)
+def test_a_crowd_of_near_identical_atoms_is_matched():
+    rng = np.random.default_rng(0)
+    truth = np.vstack([np.zeros((40, 8)), rng.normal(size=(40, 8))])
+    assert fuse(rng.normal(truth, 0.01, (6, 80, 8))).counts.tolist() == [6] * 80

@@ -1,6 +1,7 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,10 +9,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.problems import CASES, class_means, simulated
+from benchmarks.calibration import stated_and_right
+from benchmarks.problems import CASES, Problem, class_means, simulated
 from tests import oracles
+from tests.pretend_gpu import PretendGPU
 from tests.search.states import random_problem
 from torch_spahm import BetaBernoulli, ConvergenceWarning, Gaussian, InputError, fuse
+from torch_spahm.families import NormalInverseWishart
 from torch_spahm.search.state import State
 
 FIXED = {
@@ -173,6 +177,99 @@ def test_a_useless_warm_start_does_no_harm():
     assert problem.score(warm.assignments) == 1
 
 
+def test_restarts_never_lose_and_sometimes_gain():
+    problems = [simulated(10, 30, 6, 4, seed=seed).local_atoms for seed in range(3)]
+    rises = [fuse(atoms, restarts=2).log_joint - fuse(atoms).log_joint for atoms in problems]
+    assert min(rises) > -1e-6
+    assert max(rises) > 0.1
+
+
+@pytest.mark.parametrize("count", [8, 11, 12, 13, 30, 48])
+@pytest.mark.parametrize("family", [None, Gaussian(noise_variance=0.01), NormalInverseWishart()])
+def test_a_number_of_atoms_is_met(count, family):
+    rng = np.random.default_rng(0)
+    truth = [(np.arange(8) + 2 * client) % 12 for client in range(6)]
+    centres = 10 * rng.normal(size=(12, 3))
+    problem = Problem([rng.normal(centres[held], 0.1) for held in truth], truth)
+    fusion = fuse(problem.local_atoms, family=family, num_atoms=count)
+    assert len(fusion.atoms) == len(fusion.counts) == count
+    assert all(len(own.unique()) == 8 for own in fusion.assignments)
+    if count >= 12:  # no global atom mixes two true ones
+        found = torch.cat(fusion.assignments).tolist()
+        assert len(set(zip(found, np.concatenate(truth), strict=True))) == count
+
+
+def test_one_atom_fewer_joins_the_nearest_two():
+    local_atoms = [[[0], [20]], [[0.1], [20.1]], [[3], [40]], [[3.1], [40.1]]]
+    family = Gaussian(mean=0, prior_variance=1000, noise_variance=0.01)
+    fusion = fuse(local_atoms, family=family, num_atoms=3)
+    assert oracles.grouping(fusion.assignments) == [[0, 1], [0, 1], [0, 2], [0, 2]]
+
+
+@pytest.mark.parametrize("count", [12, 20, 44])
+def test_a_number_of_atoms_counts_outliers_and_repeats(count):
+    local_atoms = simulated(5, 10, 4, 0.3, 0.8).local_atoms
+    fusion = fuse([*local_atoms, local_atoms[0], [[1e6] * 4]], num_atoms=count)
+    assert len(fusion.atoms) == count
+    assert fusion.atoms[fusion.assignments[-1]].tolist() == [[1e6] * 4]
+
+
+@pytest.mark.parametrize(
+    ("count", "reason"), [(1, "Client 1 has 2 atoms"), (4, "only 3 atoms"), (2.5, "an integer")]
+)
+def test_a_number_of_atoms_that_cannot_be_met_is_refused(count, reason):
+    with pytest.raises(InputError, match=f"num_atoms.*{reason}"):
+        fuse([[[0]], [[0], [1]]], num_atoms=count)
+
+
+def test_confidence_is_the_posterior_given_the_other_clients():
+    local_atoms = [[[0.0], [3.0]], [[0.2], [3.2]], [[0.1]], [[1.4]]]
+    fusion = fuse(local_atoms, **FIXED)
+    others = [own.numpy() for own in fusion.assignments[:3]]
+    choices = list(oracles.every_assignment(1, sorted(set(np.concatenate(others)))))
+    odds = np.exp([oracles.log_joint(local_atoms, [*others, own], **FIXED) for own in choices])
+    assert fusion.confidence[3].item() == pytest.approx(odds.max() / odds.sum())
+    assert fusion.confidence[3] < 0.9
+
+
+def test_confidence_is_calibrated():
+    pairs = [stated_and_right(simulated(60, 30, 6, 3, seed=seed)) for seed in range(3)]
+    stated, right = map(np.concatenate, zip(*pairs, strict=True))
+    for low, high in [(0, 0.7), (0.7, 0.95), (0.95, 1)]:
+        chosen = (low < stated) & (stated <= high)
+        assert chosen.sum() > 40
+        error = np.sqrt((stated * (1 - stated))[chosen].sum()) / chosen.sum()
+        assert right[chosen].mean() == pytest.approx(
+            stated[chosen].mean(), abs=max(3 * error, 0.02)
+        )
+
+
+def test_copies_are_found_though_the_first_clients_share_almost_nothing():
+    rng = np.random.default_rng(0)
+    truth = rng.permutation(np.arange(1500) // 2).reshape(100, 15)
+    problem = Problem(list(rng.normal(rng.normal(size=(750, 12))[truth], 0.05)), list(truth))
+    assert problem.score(fuse(problem.local_atoms).assignments) > 0.98
+
+
+def test_many_clients_of_strangers_stay_apart():
+    assert fuse(np.random.default_rng(0).normal(size=(100, 30, 16))).counts.max() == 1
+
+
+def test_a_gpu_gets_the_atoms_once_and_sums_them_the_same_way_each_time():
+    local_atoms = simulated(300, 40, 16, 5).local_atoms
+    with PretendGPU() as gpu:
+        first = fuse(local_atoms, device="cuda")
+        traffic = replace(gpu.traffic)
+        assert torch.equal(fuse(local_atoms, device="cuda").atoms, first.atoms)
+        with pytest.raises(RuntimeError, match="same device"):
+            first.atoms + torch.ones(16)
+    size = np.concatenate(local_atoms).nbytes
+    assert traffic.uploads < 300
+    assert traffic.waits < 100
+    assert traffic.bytes_up < 3 * size
+    assert traffic.bytes_down < 5 * size
+
+
 def test_not_converging_warns_and_names_the_argument():
     with pytest.warns(ConvergenceWarning, match="max_iterations"):
         fusion = fuse(simulated(50, 100, 8, 2, 0.2).local_atoms, max_iterations=1)
@@ -180,6 +277,6 @@ def test_not_converging_warns_and_names_the_argument():
 
 
 def test_importing_the_package_loads_no_heavy_dependency():
-    heavy = "{'flwr', 'gpytorch', 'pandas', 'matplotlib', 'sklearn'}"
+    heavy = "{'flwr', 'gpytorch', 'pandas', 'matplotlib', 'sklearn', 'numba'}"
     code = f"import sys, torch_spahm; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -15,7 +15,7 @@ def test_a_fusion_comes_back_whole(local_atoms, device, tmp_path):
     fusion = fuse(local_atoms, device=device)
     fusion.save(tmp_path / "new folder" / "fusion")
     loaded = Fusion.load(tmp_path / "new folder" / "fusion")
-    for name in ("atoms", "assignments", "counts", "log_joint", "converged"):
+    for name in ("atoms", "assignments", "counts", "confidence", "log_joint", "converged"):
         expected = getattr(fusion, name)
         torch.testing.assert_close(getattr(loaded, name), expected, check_device=False)
     assert loaded.prior == fusion.prior
@@ -29,6 +29,16 @@ def test_format_version_1_opens():
     assert fusion.atoms.round().tolist() == [[0, 0], [10, 10], [-10, 10]]
     assert fusion.family.noise_variance.tolist() == [0.01, 0.01]
     assert fusion.match([[10, 10], [5, -5]]).tolist() == [1, -1]
+    assert [own.isnan().tolist() for own in fusion.confidence] == [[True] * 2, [True] * 3, []]
+
+
+def test_format_version_2_opens():
+    fusion = Fusion.load(Path(__file__).parent / "stored" / "fusion-v2.safetensors")
+    assert fusion.atoms.round().tolist() == [[0, 0], [10, -10]]
+    assert fusion.family.degrees_of_freedom == 5
+    assert torch.cat(fusion.confidence).min() > 0.9
+    # The noise lies along the diagonal, so a step across it is a long way.
+    assert [fusion.match([atom]).item() for atom in ([1, 1], [2, -2])] == [0, -1]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from importlib.metadata import version
 
 from torch_spahm.aggregation import Aggregator, Client, Fused, run_rounds
-from torch_spahm.errors import ConvergenceWarning, FormatError, InputError
+from torch_spahm.errors import ConvergenceWarning, FormatError, InputError, UnmatchedWarning
 from torch_spahm.families import Gaussian
 from torch_spahm.fusion import Fusion, fuse
 from torch_spahm.prior import BetaBernoulli
@@ -18,6 +18,7 @@ __all__ = [
     "Fusion",
     "Gaussian",
     "InputError",
+    "UnmatchedWarning",
     "fuse",
     "run_rounds",
 ]

@@ -11,7 +11,13 @@ import torch
 from scipy.sparse import issparse
 from torch import Tensor
 
-from torch_spahm._checks import MAX_MAGNITUDE, convert_array, first_unbounded, require_real
+from torch_spahm._checks import (
+    MAX_MAGNITUDE,
+    convert_array,
+    first_unbounded,
+    require_count,
+    require_real,
+)
 from torch_spahm.errors import InputError
 from torch_spahm.families import Family
 
@@ -136,8 +142,11 @@ def _check_cells(objects: np.ndarray, who: str) -> None:
 
 def stack(clients: list[Tensor], device: torch.device, who: str = "Client {}") -> Tensor:
     """Return all atoms as one finite float64 table, (N, D), on `device`."""
-    # Moved first and widened after, as not every device has float64.
-    atoms = torch.cat([atoms.to(device).double() for atoms in clients])
+    if all(atoms.is_cpu for atoms in clients):
+        atoms = torch.cat([atoms.double() for atoms in clients]).to(device)  # in one upload
+    else:
+        # Moved first and widened after, as not every device has float64.
+        atoms = torch.cat([atoms.to(device).double() for atoms in clients])
     if place := first_unbounded(atoms):
         row, column = place
         value = atoms[row, column].item()
@@ -172,6 +181,21 @@ def check_support(
     if len(atoms) and (found := family._violation(atoms)):
         column = "" if found.column is None else f", column {found.column}"
         raise InputError(f"{locate(clients, found.row, who)}{column}: {found.reason}")
+
+
+def check_num_atoms(num_atoms: int, sizes: np.ndarray) -> None:
+    """Refuse a number of global atoms that clients of these sizes, (J,), cannot be matched to."""
+    require_count(num_atoms, "num_atoms")
+    if num_atoms < sizes.max():
+        raise InputError(
+            f"num_atoms: expected at least {sizes.max()}, got {num_atoms}. Client {sizes.argmax()} "
+            f"has {sizes.max()} atoms, and no two atoms of one client are copies of the same atom."
+        )
+    if num_atoms > sizes.sum():
+        raise InputError(
+            f"num_atoms: expected at most {sizes.sum()}, got {num_atoms}. The clients have only "
+            f"{sizes.sum()} atoms in all, and every global atom needs a copy."
+        )
 
 
 def locate(clients: list[Tensor], row: int, who: str) -> str:

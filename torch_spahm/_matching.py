@@ -1,95 +1,208 @@
 """From checked atoms to their labels: all that happens around the search."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torch_spahm._moments import sum_by_label
 from torch_spahm.families import Family
+from torch_spahm.families.base import Learner
 from torch_spahm.prior import BetaBernoulli, BlockPrior
-from torch_spahm.search.clients import Clients, Indices, send, take, to_host
+from torch_spahm.search import place
+from torch_spahm.search.assignment import confidence
+from torch_spahm.search.candidates import Options
+from torch_spahm.search.clients import Clients, Floats, Indices, select, send, take
 from torch_spahm.search.driver import Search
-from torch_spahm.search.order import canonical_rows, shuffled_rows
+from torch_spahm.search.order import canonical_order
+from torch_spahm.search.screening import Roles, screen
 from torch_spahm.search.state import State, open_blocks
 
 
 @dataclass(frozen=True)
-class Matching:
-    """The final state, the labels in the user's order, (N,), and the global atoms, (L, D).
+class Settings:
+    """The arguments of `fuse` that the search reads."""
 
-    `tail_cost` is the log joint that was given up by widening the noise.
+    family: Family
+    prior: BetaBernoulli
+    seed: int
+    max_iterations: int
+    restarts: int
+    num_atoms: int | None
+
+
+@dataclass(frozen=True)
+class Matching:
+    """N local atoms in L blocks.
+
+    Attributes:
+        labels: (N,) each atom's block.
+        confidence: (N,) the probability of that.
+        family: With every value learned.
+        blocks: (L, S) in the statistics of `family`.
+        atoms: (L, D) the global atoms.
+        log_likelihood: The log joint, less the prior of the partition.
     """
 
-    state: State
     labels: Indices
+    confidence: Floats
+    family: Family
+    blocks: Tensor
     atoms: Tensor
+    log_likelihood: float
     converged: bool
-    tail_cost: float
 
 
 def find_matching(
+    atoms: Tensor, sizes: Indices, settings: Settings, warm_labels: Indices | None
+) -> Matching:
+    """Match the stacked atoms, (N, D), of clients with these `sizes`, (J,).
+
+    All the work is done in an order that the values alone decide, so the result is the same to the
+    last bit for any order of input. The blocks come back with the most shared first.
+    """
+    rows, clients, ranks = canonical_order(atoms, Clients(sizes))
+    table = take(atoms, rows)
+    warm_labels = None if warm_labels is None else warm_labels[rows]
+    found = _match_sorted(table, clients, ranks, len(sizes) - len(clients), settings, warm_labels)
+
+    counts = np.bincount(found.labels)
+    first = np.unique(found.labels, return_index=True)[1]
+    order, back = np.lexsort((first, -counts)), np.argsort(rows)
+    return replace(
+        found,
+        labels=np.argsort(order)[found.labels[back]],
+        confidence=found.confidence[back],
+        blocks=take(found.blocks, order),
+        atoms=take(found.atoms, order),
+    )
+
+
+def match_newcomers(
     atoms: Tensor,
-    sizes: Indices,
+    clients: Clients,
     family: Family,
-    given: BetaBernoulli,
-    seed: int,
-    max_iterations: int,
+    blocks: Tensor,
+    counts: Indices,
+    prior: BlockPrior,
+) -> tuple[Indices, Floats]:
+    """Match each client alone to a `Matching`'s blocks. Return labels, or -1, and confidence."""
+    likelihood = family._likelihood(atoms, clients.sizes[clients.sizes > 0])
+    rows, hosts = np.arange(len(atoms)), likelihood.adopt(blocks)
+    found = place.match(likelihood, clients, rows, hosts, counts, prior)
+    return found.labels, confidence(clients.offsets, *found)
+
+
+def _match_sorted(
+    atoms: Tensor,
+    clients: Clients,
+    ranks: Indices,
+    num_empty: int,
+    settings: Settings,
     warm_labels: Indices | None,
 ) -> Matching:
-    """Match the stacked atoms, (N, D), of clients with these `sizes`, (J,)."""
+    """Search without the atoms that would spoil what is learned, and then add those."""
+    roles, learner = screen(atoms, clients, ranks, settings.family)
+    kept = roles.kept
+    if kept.all():
+        return _search(atoms, clients, num_empty, learner, settings, warm_labels)
+    warm_labels = None if warm_labels is None else warm_labels[kept]
+    free = replace(settings, num_atoms=None)
+    core = _search(select(atoms, kept), clients.only(kept), num_empty, learner, free, warm_labels)
+    found = _add_the_rest(core, atoms, clients, ranks, roles, free)
+    if settings.num_atoms in (None, len(found.atoms)):
+        return found
 
-    def with_empty_clients(occupied: Indices) -> Indices:
-        return np.pad(occupied, (0, len(sizes) - len(occupied)))
+    # Any atom may have to give way, so all take part, under what was learned without these.
+    learner = core.family._learner(atoms, send(clients.owners, atoms))
+    found = _search(atoms, clients, num_empty, learner, settings, found.labels)
+    alone = (roles.far | roles.outlier) & (np.bincount(found.labels)[found.labels] == 1)
+    found.atoms[send(found.labels[alone], atoms)] = core.family._alone(select(atoms, alone))
+    return found
 
-    rows, sorted_sizes = canonical_rows(atoms, np.repeat(np.arange(len(sizes)), sizes))
-    owners = np.repeat(np.arange(len(sorted_sizes)), sorted_sizes)
-    table = take(atoms, rows)
-    outlier = to_host(family._outliers(table))
-    kept = rows
-    if outlier.any():
-        kept, owners = rows[~outlier], owners[~outlier]
-        table = take(atoms, kept)
 
+def _search(
+    atoms: Tensor,
+    clients: Clients,
+    num_empty: int,
+    learner: Learner,
+    settings: Settings,
+    labels: Indices | None,
+) -> Matching:
+    """Match all these atoms, perhaps from earlier `labels`, (N,)."""
     # What is learned from must not depend on the seed, so the clients are shuffled after it.
-    learner = family._learner(table, send(owners, atoms))
-    kept_sizes = np.bincount(owners)
-    rng = np.random.default_rng(seed)
-    shuffle, kept_sizes = shuffled_rows(kept_sizes[kept_sizes > 0], rng)
-    kept = kept[shuffle]
-    del table
-    clients = Clients(
-        learner.starts[0].statistics(take(atoms, kept)), with_empty_clients(kept_sizes)
+    rng = np.random.default_rng(settings.seed)
+    order = rng.permutation(len(clients))
+    rows, sizes = clients.rows_of(order), clients.sizes[order]
+    table, labels = take(atoms, rows), None if labels is None else labels[rows]
+    search = Search(
+        Clients(np.append(sizes, np.zeros(num_empty, dtype=np.int64))),
+        [learner.likelihood(start, table, sizes) for start in learner.starts],
+        learner,
+        settings.prior,
+        settings.max_iterations,
+        rng,
     )
-    search = Search(clients, learner, given, max_iterations, rng)
     # Autograd's bookkeeping is up to a tenth of a small search's time.
     with nullcontext() if learner.may_use_autograd else torch.inference_mode():
-        found, converged = search.run(None if warm_labels is None else warm_labels[kept])
-        peak = found.log_joint
-        if converged:
-            found, converged = search.allow_for_tails(found)
-    tail_cost = max(0.0, peak - found.log_joint)
-
-    family = learner.finish(found.family, found.blocks)
-    labels = np.full(len(atoms), -1)
-    labels[kept] = found.labels
-    labels = _most_shared_first(open_blocks(labels, len(found.counts)), rows)
-    prior = BlockPrior.fit(given, np.bincount(labels), len(sizes))
-    del search, clients, found
-    # Summed in canonical order, the result is the same to the last bit for any order of input.
-    clients = Clients(family.statistics(take(atoms, rows)), with_empty_clients(sorted_sizes))
-    state = State.of(clients, labels[rows], family, prior)
-    estimates = family.estimate(state.blocks)
-    if outlier.any():
-        # The prior was fitted without the outliers, so it has no say in where they are.
-        estimates[send(labels[rows[outlier]], atoms)] = family._alone(take(atoms, rows[outlier]))
-    return Matching(state, labels, estimates, converged, tail_cost)
+        state, converged = search.run(settings.restarts, labels)
+        if settings.num_atoms is not None and settings.num_atoms != len(state.counts):
+            state, converged = search.at_count(state, settings.num_atoms)
+        # Where all is put down to chance, no noise is learned under which anything could match.
+        is_chance = learner.num_noise_parameters and state.counts.max() == 1
+        sureness = (
+            np.ones(len(rows)) if is_chance else _confidence(state, search.sweep.options(state))
+        )
+    back = np.empty_like(rows)
+    back[rows] = np.arange(len(rows))
+    family, blocks, log_likelihood = state.likelihood.finish(
+        state.statistics, state.labels, state.blocks
+    )
+    estimates = family.estimate(blocks)
+    return Matching(
+        state.labels[back], sureness[back], family, blocks, estimates, log_likelihood, converged
+    )
 
 
-def _most_shared_first(labels: Indices, canonical: Indices) -> Indices:
-    """Renumber the blocks by falling size, and then by their first atom in canonical order."""
-    counts = np.bincount(labels)
-    first = np.full(len(counts), len(labels))
-    np.minimum.at(first, labels[canonical], np.arange(len(labels)))
-    return np.argsort(np.lexsort((first, -counts)))[labels]
+def _confidence(state: State, options: Options) -> Floats:
+    choices = np.where(state.counts[state.labels] > 1, 0, -1)
+    return confidence(state.clients.offsets, options.blocks, options.gains, choices)
+
+
+def _add_the_rest(
+    core: Matching,
+    atoms: Tensor,
+    clients: Clients,
+    ranks: Indices,
+    roles: Roles,
+    settings: Settings,
+) -> Matching:
+    """Extend the matching of the kept atoms to all, (N, D), at its own hyperparameters."""
+    family, kept, counts = core.family, roles.kept, np.bincount(core.labels)
+    labels, sureness = np.full(len(atoms), -1), np.ones(len(atoms))
+    labels[kept], sureness[kept] = core.labels, core.confidence
+    if (late := roles.far | roles.near_repeat).any():
+        prior = BlockPrior.fit(settings.prior, counts, len(clients.only(kept)) + 1)
+        labels[late], sureness[late] = match_newcomers(
+            select(atoms, late), clients.only(late), family, core.blocks, counts, prior
+        )
+    # The prior was fitted without the remaining atoms, so it has no say in where they are.
+    new_atoms, converged = [], core.converged
+    if len(apart := clients.only(remote := roles.far & (labels < 0))) > 1:
+        own = _match_sorted(select(atoms, remote), apart, ranks[remote], 0, settings, None)
+        labels[remote], sureness[remote] = len(counts) + own.labels, own.confidence
+        new_atoms, converged = [own.atoms], converged and own.converged
+    is_original = roles.originals == np.arange(len(atoms))
+    new_atoms.append(family._alone(select(atoms, is_original & (labels < 0))))
+    labels[is_original] = open_blocks(labels[is_original], labels.max() + 1)
+    labels, sureness = labels[roles.originals], sureness[roles.originals]
+
+    blocks = sum_by_label(family.statistics(select(atoms, ~kept)), labels[~kept], labels.max() + 1)
+    blocks[: len(counts)] += core.blocks
+    rise = float(family.log_marginal(blocks).sum() - family.log_marginal(core.blocks).sum())
+    estimates = torch.cat([family.estimate(blocks[: len(counts)]), *new_atoms])
+    return Matching(
+        labels, sureness, family, blocks, estimates, core.log_likelihood + rise, converged
+    )

@@ -6,11 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_SHORT_ROW = 24  # below this, `index_add_` spends more on starting each row than on summing it
+
 
 def sum_by_label(values: Tensor, labels: Tensor | np.ndarray, count: int) -> Tensor:
     """Sum `values`, (N, ...), by their `labels`, (N,) from 0 to count - 1, into (count, ...)."""
     index = torch.as_tensor(labels, device=values.device)
-    return values.new_zeros(count, *values.shape[1:]).index_add_(0, index, values)
+    totals = values.new_zeros(count, *values.shape[1:])
+    # `index_add_` sums in no fixed order on a GPU, and `index_put_` on a CPU if in float32.
+    if values.is_cuda or (values.dtype == torch.float64 and values[:1].numel() < _SHORT_ROW):
+        return totals.index_put_((index,), values, accumulate=True)
+    return totals.index_add_(0, index, values)
 
 
 def pool_moments(

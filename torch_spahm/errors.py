@@ -1,6 +1,6 @@
 """The errors and warnings that callers may want to catch."""
 
-__all__ = ["ConvergenceWarning", "FormatError", "InputError"]
+__all__ = ["ConvergenceWarning", "FormatError", "InputError", "UnmatchedWarning"]
 
 
 class InputError(ValueError):
@@ -13,3 +13,7 @@ class FormatError(InputError):
 
 class ConvergenceWarning(UserWarning):
     """An iteration stopped at its limit. The message names the argument that raises it."""
+
+
+class UnmatchedWarning(UserWarning):
+    """A client shares no atom with the rest, though they share with one another. It is named."""

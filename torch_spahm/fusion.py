@@ -8,20 +8,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from torch_spahm import _inputs
-from torch_spahm._matching import find_matching
+from torch_spahm._checks import require_count
 from torch_spahm._storage import PathLike, read_tensors, write_tensors
-from torch_spahm.errors import ConvergenceWarning, InputError
+from torch_spahm.errors import ConvergenceWarning, InputError, UnmatchedWarning
 from torch_spahm.families import Family, Gaussian, _stored
 from torch_spahm.prior import BetaBernoulli, BlockPrior
-from torch_spahm.search import place
 from torch_spahm.search.clients import Clients, Indices, send, to_host
 
 __all__ = ["Fusion", "fuse"]
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+_MAX_ITERATIONS = 1000
+_MOST_NAMED = 10
+_SURPRISE = 0.01
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -34,8 +38,12 @@ class Fusion:
         assignments: One (L_j,) int64 tensor a client, in input order, so that
             ``atoms[assignments[j]]`` lines up with client j's rows.
         counts: (L,) how many clients hold each global atom.
-        log_joint: The log probability of the local atoms and their partition.
-        converged: Whether the search stopped because no move raises `log_joint`.
+        confidence: One (L_j,) tensor a client: the probability that each atom belongs where
+            `assignments` puts it, given the other clients' matches. It is NaN in a fusion that
+            release 0.1 saved.
+        log_joint: The log probability of the local atoms and their partition, or a lower bound on
+            it if the noise has heavy tails or differs by client.
+        converged: Whether the search stopped because it had next to nothing left to gain.
         family: The likelihood, with the learned hyperparameters filled in.
         prior: The prior, with the learned hyperparameters filled in.
     """
@@ -43,13 +51,13 @@ class Fusion:
     atoms: Tensor
     assignments: list[Tensor]
     counts: Tensor
+    confidence: list[Tensor] = field(default_factory=list)
     log_joint: float
     converged: bool
     family: Family
     prior: BetaBernoulli
     _blocks: Tensor = field(repr=False)
     _width: int = field(repr=False)  # of the local atoms, which may have more columns than `atoms`
-    _tail_cost: float = field(default=0.0, repr=False)  # see `Matching`; it is not saved
 
     def __repr__(self) -> str:
         return (
@@ -78,10 +86,11 @@ class Fusion:
                 f"Expected atoms of width {self._width}, as in the earlier fusion, "
                 f"got width {atoms.shape[1]}."
             )
-        counts = to_host(self.counts)
+        from torch_spahm._matching import match_newcomers  # numba is slow to import
+
+        counts, blocks = to_host(self.counts), self._blocks.to(atoms.device)
         prior = BlockPrior.fit(self.prior, counts, len(self.assignments) + 1)
-        newcomers = Clients(self.family.statistics(atoms), sizes)
-        return place.match(newcomers, self._blocks.to(atoms.device), counts, self.family, prior)
+        return match_newcomers(atoms, Clients(sizes), self.family, blocks, counts, prior)[0]
 
     def save(self, path: PathLike) -> None:
         """Write one versioned safetensors file, atomically."""
@@ -91,6 +100,7 @@ class Fusion:
             counts=self.counts,
             blocks=self._blocks,
             assignments=torch.cat(self.assignments),
+            confidence=torch.cat(self.confidence),
         )
         fields = {
             "sizes": [len(assignment) for assignment in self.assignments],
@@ -112,11 +122,14 @@ class Fusion:
         Raises:
             FormatError: If the file is damaged, of another kind, or from a newer release.
         """
-        _, tensors, fields = read_tensors(path, "fusion", _FORMAT_VERSION)
+        version, tensors, fields = read_tensors(path, "fusion", _FORMAT_VERSION)
+        if version == 1:
+            tensors["confidence"] = tensors["atoms"].new_full((sum(fields["sizes"]),), torch.nan)
         return cls(
             atoms=tensors["atoms"],
             assignments=list(tensors["assignments"].split(fields["sizes"])),
             counts=tensors["counts"],
+            confidence=list(tensors["confidence"].split(fields["sizes"])),
             log_joint=fields["log_joint"],
             converged=fields["converged"],
             family=_stored.restore(fields["family"], tensors, families),
@@ -134,7 +147,9 @@ def fuse(
     seed: int = 0,
     device: torch.device | str | None = None,
     warm_start: Fusion | None = None,
-    max_iterations: int = 1000,
+    max_iterations: int = _MAX_ITERATIONS,
+    num_atoms: int | None = None,
+    restarts: int = 0,
 ) -> Fusion:
     """Find which of the clients' atoms are copies of the same global atom, and estimate those.
 
@@ -147,56 +162,32 @@ def fuse(
         seed: Orders the clients for the first pass. Global random state is not touched.
         device: Where the costs are built and the result lives. By default, where the atoms are.
         warm_start: An earlier fusion to start from. The clients need not be the same.
-        max_iterations: The most steps of one climb. A step refits and then makes one kind of move.
+        max_iterations: The most steps of one climb. A step refits and then tries every move.
+        num_atoms: How many global atoms there are to be, from the largest client's number of atoms
+            up to the total. By default it is learned.
+        restarts: How often to search again from far away, keeping the parts that come out better.
+            Each takes about as long as the first search, and pays where groups overlap.
 
     Raises:
-        InputError: For atoms that cannot be fused, naming the client and the cause.
+        InputError: For atoms that cannot be fused, naming the client and the cause, and for a
+            `num_atoms` that cannot be met.
 
     Warns:
         ConvergenceWarning: If `max_iterations` ended the search.
+        UnmatchedWarning: If a client matches nobody, though the others share their atoms.
     """
-    family = _option("family", family, Family) or Gaussian()
-    prior = _option("prior", prior, BetaBernoulli) or BetaBernoulli()
-    _option("warm_start", warm_start, Fusion)
-    for name, value, least in (("seed", seed, 0), ("max_iterations", max_iterations, 1)):
-        if not isinstance(value, Integral) or value < least:
-            raise InputError(f"Expected {name} to be an integer from {least} up, got {value!r}.")
-
-    clients = _inputs.read_clients(local_atoms)
-    atoms = _inputs.stack(clients, _inputs.working_device(clients, device))
-    sizes, dtype = np.array([len(client) for client in clients]), _inputs.result_dtype(clients)
-    if len(atoms) == 0:
-        return _empty_fusion(atoms.to(dtype), len(sizes), family, prior)
-
-    _inputs.check_support(family, atoms, clients)
-    warm_labels = None if warm_start is None else warm_start._match(atoms, sizes)
-    found = find_matching(atoms, sizes, family, prior, seed, max_iterations, warm_labels)
-    if not found.converged:
-        warnings.warn(
-            f"The search was still improving after max_iterations={max_iterations}. "
-            "Raise max_iterations, or pass this result as warm_start.",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
-    state = found.state
-    return Fusion(
-        atoms=found.atoms.to(dtype),
-        assignments=list(send(found.labels, atoms).split(sizes.tolist())),
-        counts=send(state.counts, atoms),
-        log_joint=state.log_joint,
-        converged=found.converged,
-        family=state.family,
-        prior=BetaBernoulli(concentration=state.prior.concentration, mass=state.prior.mass),
-        _blocks=state.blocks,
-        _width=atoms.shape[1],
-        _tail_cost=found.tail_cost,
+    fusion = _fuse(
+        local_atoms, family, prior, seed, device, warm_start, max_iterations, num_atoms, restarts
     )
+    _warn(fusion, max_iterations)
+    return fusion
 
 
 def fuse_likeliest(
     trials: Iterable[tuple[Iterable[Any], Family | None, float]],
     prior: BetaBernoulli | None,
     seed: int,
+    num_atoms: int | None = None,
 ) -> Fusion:
     """Fuse at each of several noise levels, and return the likeliest fusion.
 
@@ -204,11 +195,102 @@ def fuse_likeliest(
     """
 
     def scored(atoms: Iterable[Any], family: Family | None, offset: float) -> tuple[float, Fusion]:
-        fusion = fuse(atoms, family=family, prior=prior, seed=seed)
-        # Only a learned noise is widened for heavy tails, so the comparison is from before that.
-        return fusion.log_joint + fusion._tail_cost + offset, fusion
+        fusion = _fuse(atoms, family, prior, seed, num_atoms=num_atoms)
+        return fusion.log_joint + offset, fusion
 
-    return max((scored(*trial) for trial in trials), key=lambda each: each[0])[1]
+    best = max((scored(*trial) for trial in trials), key=lambda each: each[0])[1]
+    _warn(best, _MAX_ITERATIONS)
+    return best
+
+
+def _fuse(
+    local_atoms: Iterable[Any],
+    family: Family | None,
+    prior: BetaBernoulli | None,
+    seed: int,
+    device: torch.device | str | None = None,
+    warm_start: Fusion | None = None,
+    max_iterations: int = _MAX_ITERATIONS,
+    num_atoms: int | None = None,
+    restarts: int = 0,
+) -> Fusion:
+    from torch_spahm._matching import Settings, find_matching  # numba is slow to import
+
+    family = _option("family", family, Family) or Gaussian()
+    prior = _option("prior", prior, BetaBernoulli) or BetaBernoulli()
+    _option("warm_start", warm_start, Fusion)
+    for name, value, least in (("seed", seed, 0), ("max_iterations", max_iterations, 1)):
+        if not isinstance(value, Integral) or value < least:
+            raise InputError(f"Expected {name} to be an integer from {least} up, got {value!r}.")
+    require_count(restarts, "restarts", least=0)
+
+    clients = _inputs.read_clients(local_atoms)
+    sizes, dtype = np.array([len(client) for client in clients]), _inputs.result_dtype(clients)
+    if num_atoms is not None:
+        _inputs.check_num_atoms(num_atoms, sizes)
+    atoms = _inputs.stack(clients, _inputs.working_device(clients, device))
+    if len(atoms) == 0:
+        return _empty_fusion(atoms.to(dtype), len(sizes), family, prior)
+
+    _inputs.check_support(family, atoms, clients)
+    warm_labels = None if warm_start is None else warm_start._match(atoms, sizes)
+    settings = Settings(family, prior, seed, max_iterations, restarts, num_atoms)
+    found = find_matching(atoms, sizes, settings, warm_labels)
+    counts = np.bincount(found.labels)
+    fitted = BlockPrior.fit(prior, counts, len(sizes))
+    log_prior = fitted.scores[counts].sum() + fitted.constant - Clients(sizes).log_orderings
+    return Fusion(
+        atoms=found.atoms.to(dtype),
+        assignments=list(send(found.labels, atoms).split(sizes.tolist())),
+        counts=send(counts, atoms),
+        confidence=list(send(found.confidence, atoms).to(dtype).split(sizes.tolist())),
+        log_joint=float(found.log_likelihood + log_prior),
+        converged=found.converged,
+        family=found.family,
+        prior=BetaBernoulli(concentration=fitted.concentration, mass=fitted.mass),
+        _blocks=found.blocks,
+        _width=atoms.shape[1],
+    )
+
+
+def _warn(fusion: Fusion, max_iterations: int) -> None:
+    if not fusion.converged:
+        warnings.warn(
+            f"The search was still improving after max_iterations={max_iterations}. "
+            "Raise max_iterations, or pass this result as warm_start.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+    if unmatched := _unmatched_clients(fusion):
+        names = ", ".join(map(str, unmatched[:_MOST_NAMED]))
+        names += f" and {len(unmatched) - _MOST_NAMED} more" * (len(unmatched) > _MOST_NAMED)
+        who = f"Client {names} shares" if len(unmatched) == 1 else f"Clients {names} share"
+        warnings.warn(
+            f"{who} no atom with the rest, who share theirs with one another. "
+            "Check for other units, another origin or another order of the columns.",
+            UnmatchedWarning,
+            stacklevel=3,
+        )
+
+
+def _unmatched_clients(fusion: Fusion) -> list[int]:
+    """Return the clients that no chain of shared atoms links to the majority, if it has one.
+
+    A client with so few atoms that they could all be rare by chance is left out.
+    """
+    clients, counts = (
+        Clients(np.array([len(own) for own in fusion.assignments])),
+        to_host(fusion.counts),
+    )
+    labels, size = to_host(torch.cat(fusion.assignments)), len(clients) + len(counts)
+    graph = coo_array((np.ones(len(labels)), (clients.owners, len(clients) + labels)), (size, size))
+    groups = connected_components(graph, directed=False)[1][: len(clients)]
+    linked = groups == np.bincount(groups).argmax()
+    if linked.sum() <= max(1, np.count_nonzero(clients.sizes) / 2):
+        return []
+    alone = counts[labels[linked[clients.owners]]] == 1
+    chance = (alone.sum() + 1) / (len(alone) + 2)
+    return np.flatnonzero(~linked & (chance**clients.sizes < _SURPRISE)).tolist()
 
 
 def _option(name: str, value: Any, kind: type) -> Any:
@@ -226,6 +308,7 @@ def _empty_fusion(atoms: Tensor, num_clients: int, family: Family, prior: BetaBe
         atoms=atoms,
         assignments=[nothing] * num_clients,
         counts=nothing,
+        confidence=[atoms.new_empty(0)] * num_clients,
         log_joint=log_joint,
         converged=True,
         family=family,

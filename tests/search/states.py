@@ -3,17 +3,29 @@ import torch
 
 from torch_spahm import Gaussian
 from torch_spahm.prior import BlockPrior
+from torch_spahm.search.candidates import Candidates
 from torch_spahm.search.clients import Clients
+from torch_spahm.search.moves import rematch
 from torch_spahm.search.state import State
+from torch_spahm.search.transfer import transfer
 
 FAMILY = Gaussian(mean=0.5, prior_variance=25.0, noise_variance=1.0)
 
 
 def state_of(local_atoms, assignments, device="cpu", family=FAMILY):
     atoms = torch.tensor(np.concatenate(local_atoms), dtype=torch.float64, device=device)
-    clients = Clients(family.statistics(atoms), np.array([len(own) for own in local_atoms]))
+    clients = Clients(np.array([len(own) for own in local_atoms]))
     labels = np.concatenate(assignments).astype(np.int64)
-    return State.of(clients, labels, family, BlockPrior.tabulate(1.5, 2.0, len(local_atoms)))
+    likelihood = family._likelihood(atoms, clients.sizes[clients.sizes > 0])
+    return State.of(clients, likelihood, BlockPrior.tabulate(1.5, 2.0, len(local_atoms)), labels)
+
+
+def options_of(state):
+    return Candidates(state, 100).at(state)
+
+
+def moved(state, propose):
+    return transfer(state, propose(state, options_of(state)), propose is rematch, False)
 
 
 def assignments_of(state):

@@ -1,23 +1,28 @@
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
 from scipy.optimize import linear_sum_assignment
 
+from benchmarks.problems import simulated
 from tests import oracles
-from tests.search.states import FAMILY, assignments_of, random_problem, state_of
-from torch_spahm.search import clients
-from torch_spahm.search.assignment import assign
-from torch_spahm.search.rematch import best_responses, rematch
-from torch_spahm.search.state import open_blocks
+from tests.search.states import FAMILY, assignments_of, moved, options_of, random_problem, state_of
+from torch_spahm import fuse
+from torch_spahm.search import nearest
+from torch_spahm.search.assignment import assign, marginals
+from torch_spahm.search.candidates import Candidates
+from torch_spahm.search.moves import rematch
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_each_hungarian_step_agrees_with_brute_force(seed, device):
     local_atoms, assignments = random_problem(seed, clients=3, most=3, width=1)
     state = state_of(local_atoms, assignments, device)
-    assignments = assignments_of(state)
-    targets, rises = best_responses(state)
-    proposals = np.split(open_blocks(targets, 100), state.clients.offsets[1:-1])
+    assignments, labels = assignments_of(state), state.labels.copy()
+    proposals = rematch(state, options_of(state))
+    labels[proposals.rows] = proposals.targets
+    proposed = np.split(labels, state.clients.offsets[1:-1])
 
     def with_client(client, labels):
         trial = [*assignments[:client], labels, *assignments[client + 1 :]]
@@ -27,42 +32,67 @@ def test_each_hungarian_step_agrees_with_brute_force(seed, device):
         others = {int(i) for j, labels in enumerate(assignments) if j != client for i in labels}
         options = oracles.every_assignment(len(own), sorted(others))
         best = max(with_client(client, labels) for labels in options)
-        assert with_client(client, proposals[client]) == pytest.approx(best, abs=1e-8)
-        assert state.log_joint + rises[client] == pytest.approx(best, abs=1e-8)
+        assert with_client(client, proposed[client]) == pytest.approx(best, abs=1e-8)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_pruned_assignment_equals_the_full_one(seed, device):
-    rng = np.random.default_rng(seed)
-    gains = rng.normal(size=(30, 8, 7)) + rng.normal(0, 2, (30, 1, 7))
-    real = np.arange(8) < rng.integers(1, 9, (30, 1))
-    columns, values = assign(torch.tensor(gains, device=device), real)
-    for table, mask, chosen, won in zip(gains, real, columns, values, strict=True):
-        full = np.hstack([table[mask, :-1], np.repeat(table[mask, -1:], 8, axis=1)])
-        best = full[linear_sum_assignment(full, maximize=True)].sum()
-        taken = chosen[mask & (chosen >= 0)]
-        assert len(set(taken)) == len(taken)
-        assert table[mask, chosen[mask]].sum() == pytest.approx(best)
-        assert won[mask].sum() == pytest.approx(best)
+@pytest.mark.parametrize("ties", [False, True])
+def test_the_sparse_assignment_equals_scipys(ties):
+    rng = np.random.default_rng(0)
+    offsets = np.append(0, rng.integers(0, 16, 300).cumsum())
+    blocks = np.array([rng.permutation(12)[:5] for _ in range(offsets[-1])])
+    gains = rng.normal(1, 2, blocks.shape).round(0 if ties else 12)
+    choices = assign(offsets, blocks, gains)
+    for rows in np.split(np.arange(offsets[-1]), offsets[1:-1]):
+        table = np.zeros((len(rows), 12 + len(rows)))
+        np.put_along_axis(table, blocks[rows], gains[rows], 1)
+        picked = rows[choices[rows] >= 0], choices[rows][choices[rows] >= 0]
+        assert len(set(blocks[picked])) == len(picked[0])
+        best = table[linear_sum_assignment(table, maximize=True)].sum()
+        assert gains[picked].sum() == pytest.approx(best)
 
 
-def test_batch_size_does_not_change_the_step(monkeypatch):
+@pytest.mark.parametrize("scale", [1, 30, 1000])
+def test_marginals_are_exact_on_a_chain(scale):
+    blocks = np.array([[0, 1], [1, 2], [2, 3]])
+    gains = np.random.default_rng(0).normal(size=(3, 2)) + np.array([[0], [scale], [0]])
+    expected, padded = np.zeros((3, 3)), np.c_[gains, np.zeros(3)]
+    for choice in product(range(3), repeat=3):
+        taken = [blocks[row, own] for row, own in enumerate(choice) if own < 2]
+        if len(set(taken)) == len(taken):
+            expected[range(3), choice] += np.exp(padded[range(3), choice].sum() - scale)
+    found = np.column_stack(marginals(np.array([0, 3]), blocks, gains))
+    assert found == pytest.approx(expected / expected.sum(1, keepdims=True), abs=1e-3)
+
+
+def test_gains_that_are_kept_up_to_date_equal_fresh_ones():
     state = state_of(*random_problem(0, clients=20, most=8))
-    whole = best_responses(state)
-    monkeypatch.setitem(clients._BATCH_VALUES, "cpu", 1)
-    one_by_one = best_responses(state)
-    assert np.array_equal(whole[0], one_by_one[0])
-    assert whole[1] == pytest.approx(one_by_one[1])
+    kept = Candidates(state, 4)
+    for _ in range(5):
+        state = moved(state, rematch)
+        options, fresh = kept.at(state), options_of(state)
+        table = np.full((len(state.labels), len(state.counts)), -np.inf)
+        np.maximum.at(table, (np.arange(len(table))[:, None], fresh.blocks), fresh.gains)
+        finite = np.isfinite(options.gains)
+        expected = np.take_along_axis(table, options.blocks, 1)
+        assert options.gains[finite] == pytest.approx(expected[finite])
+
+
+def test_the_largest_scores_are_those_of_topk():
+    scores = torch.randn(50, 40, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    assert nearest._largest(scores.numpy(), 6).tolist() == scores.topk(6).indices.tolist()
+
+
+def test_the_spatial_index_finds_the_same_matching(monkeypatch):
+    problem = simulated(12, 400, 4, 0.1, 0.3)
+    expected, trees = fuse(problem.local_atoms), []
+    build = nearest.KDTree
+    monkeypatch.setattr(nearest, "_LEAST_FOR_TREE", 1)
+    monkeypatch.setattr(nearest, "KDTree", lambda *a, **k: trees.append(1) or build(*a, **k))
+    found = fuse(problem.local_atoms)
+    assert trees
+    assert oracles.grouping(found.assignments) == oracles.grouping(expected.assignments)
 
 
 def test_two_lone_copies_meet_in_one_step():
     state = state_of([[[0.0], [20.0]], [[20.1], [0.1]]], [[0, 1], [2, 3]])
-    assert oracles.grouping(assignments_of(rematch(state))) == [[0, 1], [1, 0]]
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_sweeps_end_where_no_client_can_do_better(seed):
-    state = state_of(*random_problem(seed, clients=15, most=6))
-    while (moved := rematch(state)) is not state:
-        state = moved
-    assert best_responses(state)[1].max() <= 1e-6
+    assert oracles.grouping(assignments_of(moved(state, rematch))) == [[0, 1], [1, 0]]

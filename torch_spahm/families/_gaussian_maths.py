@@ -8,6 +8,8 @@ from torch import Tensor
 
 from torch_spahm.families.base import Family
 
+MIN_WEIGHT, MAX_WEIGHT = 1e-30, 1e30
+
 _LOG_2PI = math.log(2 * math.pi)
 
 
@@ -56,13 +58,9 @@ class CentredGaussian(Family):
         weight = (count + ratio).reciprocal_()
         return (total + ratio * self.offset).mul_(weight), weight.mul_(self.noise_variance)
 
-    def unpack(self, statistics: Tensor) -> tuple[Tensor, Tensor]:
-        """Return single atoms' weights, (N, 1), and their values from the origin, (N, D)."""
-        return statistics[:, :1], statistics[:, 1 : 1 + len(self.origin)]
-
     def moments(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return each block's weight, (..., 1), its average and its scatter, both (..., D)."""
         width = len(self.origin)
         count, total, squares = blocks.split([1, width, width], dim=-1)
-        average = total / count.clamp(min=1)
-        return count, average, (squares - total * average).clamp_(min=0)
+        average = total / count.clamp(min=MIN_WEIGHT)
+        return count, average, squares - total * average

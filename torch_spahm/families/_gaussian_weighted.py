@@ -5,10 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torch_spahm.families._gaussian_maths import CentredGaussian
+from torch_spahm.families._gaussian_maths import MIN_WEIGHT, CentredGaussian
 from torch_spahm.families.base import Family
-
-MIN_WEIGHT, MAX_WEIGHT = 1e-30, 1e30
 
 
 class WeightedGaussian(CentredGaussian):
@@ -38,12 +36,8 @@ class WeightedGaussian(CentredGaussian):
     def posterior(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         return super().posterior(blocks[..., 2:])
 
-    def unpack(self, statistics: Tensor) -> tuple[Tensor, Tensor]:
-        weight, total = super().unpack(statistics[:, 2:])
-        return weight, total / weight
-
     def moments(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         width = len(self.origin)
         weight, total, squares = blocks[..., 2:].split([1, width, width], dim=-1)
         average = total / weight.clamp(min=MIN_WEIGHT)
-        return weight, average, (squares - total * average).clamp_(min=0)
+        return weight, average, squares - total * average

@@ -38,5 +38,7 @@ def likely_copies(atoms: Tensor, owners: Tensor) -> list[Tensor]:
 
 def some_rows(table: Tensor, most: int) -> Tensor:
     """Pick up to `most` rows, the same ones every time."""
-    rows = np.random.default_rng(0).permutation(len(table))[:most]
+    if len(table) <= most:
+        return torch.arange(len(table), device=table.device)
+    rows = np.random.default_rng(0).choice(len(table), most, replace=False)
     return torch.from_numpy(np.sort(rows)).to(table.device)

@@ -6,10 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_spahm.families._neighbours import nearest_elsewhere
+from torch_spahm._moments import sum_by_label
+from torch_spahm.families._neighbours import nearest_elsewhere, some_rows
 
 _NUM_PROBES = 128
 _NUM_NEIGHBOURS = 4096
+_NUM_SAMPLES = 512
+_LEAST_ODDS = 0.1
+_CLIENT_GAP = 4
 
 NEGLIGIBLE = 1e-12
 """The smallest share of a column's variance that sums of squares still resolve."""
@@ -21,7 +25,6 @@ class Columns:
 
     mean: Tensor
     variance: Tensor
-    kurtosis: Tensor
     varies: Tensor
 
     @classmethod
@@ -34,25 +37,23 @@ class Columns:
         varies = variance > (1e-15 * mean).square() + 1e-130
         variance = torch.where(varies, variance, 1.0)
         varies |= ~varies.any()  # atoms that are all the same are copies, whatever their scale
-        return cls(mean, variance, squares.div_(variance).square_().mean(0), varies)
+        return cls(mean, variance, varies)
 
 
 def noise_scales(atoms: Tensor, owners: Tensor, columns: Columns) -> tuple[list[Tensor], Tensor]:
     """Return guesses at the noise variance, the likeliest first, and a floor under it: each (D,).
 
     Both come from how far atoms lie from their nearest neighbours in other clients, as a share of
-    the columns' variance. Real noise has heavier tails than a Gaussian, and without a floor the
-    best fit shuts the noisier copies out so as to shrink the variance of the rest.
+    the columns' variance. Values that tie, such as a pixel's zeros, have a density that grows
+    without bound as the noise vanishes, which would pay for shutting out every other value. So the
+    floor rises with the odds of a column's median value.
     """
-    shares = _neighbour_shares(atoms, owners, columns)
-    close, typical = _typical_shares(shares)
-    # A column that is nearly constant but for a few values is where that pays most...
-    spikiness = (columns.kurtosis - 4).clamp(min=0)
-    floor = (close * (0.1 + 4 * spikiness)).clamp(max=4)
-    # ...and a few dozen atoms cannot show how long the tails are.
-    few_atoms = 4 * min(close, 50 * close / len(atoms), 1 / len(atoms)) if shares.all() else 0.0
-    floor = floor.clamp(min=max(few_atoms, NEGLIGIBLE))
-    floor = torch.where(columns.varies, floor, 1.0)
+    close, typical = _typical_shares(_neighbour_shares(atoms, owners, columns))
+    sample = _sorted_sample(atoms)
+    ties = (sample == sample[:, sample.shape[1] // 2, None]).sum(1) - 1
+    odds = (ties / (sample.shape[1] - ties)).clip(min=_LEAST_ODDS)
+    floor = torch.as_tensor((close * odds).clip(min=NEGLIGIBLE), device=atoms.device)
+    floor = floor.where(columns.varies, 1.0)
     guesses = [min(share, 1.0) for share in (2 * typical, 1.2 * close, 6 * typical)]
     variance = columns.variance
     return [floor.clamp(min=share) * variance for share in guesses], floor * variance
@@ -70,7 +71,7 @@ def _typical_shares(shares: np.ndarray) -> list[float]:
 def _neighbour_shares(atoms: Tensor, owners: Tensor, columns: Columns) -> np.ndarray:
     """Return half the mean squared standardised distance to the nearest atom of another client."""
     weights = columns.variance.rsqrt() * columns.varies
-    probes, others = (_spread(len(atoms), n, atoms.device) for n in (_NUM_PROBES, _NUM_NEIGHBOURS))
+    probes, others = (some_rows(atoms, n) for n in (_NUM_PROBES, _NUM_NEIGHBOURS))
     x, y = ((atoms[rows] - columns.mean) * weights for rows in (probes, others))
     own, near = nearest_elsewhere(x, y, owners[probes], owners[others])
     return ((x[own] - y[near]).square().sum(1) / (2 * columns.varies.sum())).cpu().numpy()
@@ -83,8 +84,8 @@ def lone_outliers(atoms: Tensor) -> Tensor:
     """
     num_atoms = len(atoms)
     gap = max(30, 3000 / num_atoms)  # among few atoms, wide gaps are ordinary
-    sample = atoms[_spread(num_atoms, 512, atoms.device)].T.cpu().numpy()
-    centre = np.sort(sample)[:, sample.shape[1] // 2]
+    sample = _sorted_sample(atoms)
+    centre = sample[:, sample.shape[1] // 2]
     typical = np.sort(abs(sample - centre[:, None]))[:, sample.shape[1] // 2]
     low, high = atoms.amin(0).cpu().numpy(), atoms.amax(0).cpu().numpy()
     stretched = (typical > 0) & (np.maximum(high - centre, centre - low) > gap * typical)
@@ -94,6 +95,11 @@ def lone_outliers(atoms: Tensor) -> Tensor:
     for column in np.flatnonzero(stretched).tolist():
         lone[_beyond_gap(atoms[:, column].cpu().numpy() - centre[column], gap, most)] = True
     return torch.from_numpy(lone & (lone.sum() <= most)).to(atoms.device)
+
+
+def _sorted_sample(atoms: Tensor) -> np.ndarray:
+    """Return some of each column's values in order, (D, n)."""
+    return np.sort(atoms[some_rows(atoms, _NUM_SAMPLES)].T.contiguous().cpu().numpy())
 
 
 def _beyond_gap(deviations: np.ndarray, gap: float, most: int) -> np.ndarray:
@@ -107,13 +113,24 @@ def _beyond_gap(deviations: np.ndarray, gap: float, most: int) -> np.ndarray:
     return rows[np.minimum(steps[:-1], steps[1:]) > 0.1 * abs(deviations[rows])]
 
 
-def _spread(total: int, most: int, device: torch.device) -> Tensor:
-    """Pick up to `most` of `total` rows, the same ones every time.
+def far_clients(atoms: Tensor, sizes: np.ndarray) -> np.ndarray:
+    """Flag, (J,), a few clients whose atoms, (N, D), lie far beyond all others' in a column.
 
-    `some_rows` draws other rows, so to use it here would change seeded results.
+    They were sent in other units or from another origin, and would swamp the prior variance.
     """
-    rows = np.arange(total)
-    if total > most:
-        # Not evenly spaced: that could pick the same position in every client.
-        rows = np.random.default_rng(0).choice(total, most, replace=False)
-    return torch.from_numpy(rows).to(device)
+    far, starts = np.zeros(len(sizes), dtype=bool), sizes.cumsum() - sizes
+    if (most := (len(sizes) - 1) // 2) == 0:
+        return far
+    # Each client has one say in the centre, however many atoms it holds.
+    owners = np.arange(len(sizes)).repeat(sizes)
+    counts = torch.as_tensor(sizes[:, None], device=atoms.device)
+    centre = (sum_by_label(atoms, owners, len(sizes)) / counts).median(0).values
+    squares = (atoms - centre).square_()
+    reach = (sum_by_label(squares, owners, len(sizes)) / counts).cpu().numpy()
+    ranked = np.sort(reach, axis=0)[::-1]
+    gaps = (ranked[:most] > _CLIENT_GAP**2 * ranked[1 : most + 1]) & (ranked[1 : most + 1] > 0)
+    for column in np.flatnonzero(gaps.any(0)).tolist():
+        bulk = ranked[np.flatnonzero(gaps[:, column])[-1] + 1, column]
+        beyond = (squares[:, column] > _CLIENT_GAP**2 * bulk).cpu().numpy()
+        far |= np.add.reduceat(beyond, starts) >= np.maximum(sizes / 2, 3)  # not just an outlier
+    return far & (far.sum() <= most)

@@ -1,33 +1,39 @@
 """The Gaussian family: θ ~ N(mean, prior_variance) and v ~ N(θ, noise_variance), by column."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torch_spahm.errors import InputError
 from torch_spahm.families import _scales
+from torch_spahm.families._covariance import Covariance, Spread
+from torch_spahm.families._gaussian_correlated import CorrelatedGaussian
 from torch_spahm.families._gaussian_learner import GaussianLearner
-from torch_spahm.families._gaussian_maths import CentredGaussian
-from torch_spahm.families._gaussian_weighted import MAX_WEIGHT, MIN_WEIGHT, WeightedGaussian
+from torch_spahm.families._gaussian_maths import MAX_WEIGHT, MIN_WEIGHT, CentredGaussian
+from torch_spahm.families._gaussian_weighted import WeightedGaussian
+from torch_spahm.families._likelihood import Likelihood
 from torch_spahm.families._support import Violation, first_violation
 from torch_spahm.families.base import Family, Learner
 
 PerColumn = float | Sequence[float] | Tensor
 
 _NAMES = ("mean", "prior_variance", "noise_variance")
+_FREEDOMS = ("degrees_of_freedom", "client_degrees_of_freedom")
+_LOADINGS = ("prior_loadings", "noise_loadings")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gaussian(Family):
-    """Real-valued atoms with independent columns.
+    """Real-valued atoms, with noise that may be correlated, heavy-tailed and uneven across clients.
 
     The mean and the variances are each a number or one value a column, (D,). One left as None is
     learned for each column, so the columns need not share units. A fusion's `family` has all three
-    as tensors. If the copies' noise is heavy-tailed or correlated, the learned `noise_variance` is
-    made wider than theirs, so that they still match.
+    as tensors. If you give `noise_variance`, the noise is a plain Gaussian with that variance,
+    unless you give degrees of freedom or loadings too.
 
     Attributes:
         mean: μ0, the centre of the global atoms.
@@ -37,6 +43,13 @@ class Gaussian(Family):
         weighted: Whether each local atom ends in one more column, a positive weight w, such as the
             number of points behind a centroid. Its noise variance is then σ² / w. Global atoms
             lack that column. If the weights are precisions, set `noise_variance` to 1.
+        degrees_of_freedom: ν. Each copy's noise variance is divided by a draw of its own from
+            Gamma(ν/2, ν/2), which makes the noise Student's t. Infinity means no heavy tails.
+        client_degrees_of_freedom: Likewise for one draw that all of a client's copies share.
+            Infinity means that all clients are equally noisy.
+        prior_loadings: (D, r) the correlations of the global atoms' columns with r independent
+            factors, or None for independent columns. They need the mean and both variances.
+        noise_loadings: Likewise for the noise. Both are learned if neither variance is given.
     """
 
     mean: PerColumn | None = None
@@ -44,6 +57,10 @@ class Gaussian(Family):
     noise_variance: PerColumn | None = None
     isotropic: bool = False
     weighted: bool = False
+    degrees_of_freedom: float | Tensor | None = None
+    client_degrees_of_freedom: float | Tensor | None = None
+    prior_loadings: Tensor | None = None
+    noise_loadings: Tensor | None = None
 
     def __post_init__(self) -> None:
         for name in ("isotropic", "weighted"):
@@ -52,6 +69,14 @@ class Gaussian(Family):
         for name in _NAMES:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _checked(name, value))
+        for name in _FREEDOMS:
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _checked_freedom(name, value))
+        for name in _LOADINGS:
+            if (value := getattr(self, name)) is not None:
+                if any(getattr(self, other) is None for other in _NAMES):
+                    raise InputError(f"Gaussian: {name} needs {', '.join(_NAMES)} as well.")
+                object.__setattr__(self, name, _checked_loadings(name, value))
 
     def statistics(self, atoms: Tensor) -> Tensor:
         return self._complete(atoms.shape[-1] - self.weighted, atoms.device).statistics(atoms)
@@ -87,16 +112,94 @@ class Gaussian(Family):
             return _scales.lone_outliers(self._values(atoms))
         return super()._outliers(atoms)
 
+    def _far_clients(self, atoms: Tensor, sizes: np.ndarray) -> np.ndarray:
+        if self.prior_variance is None:
+            return _scales.far_clients(self._values(atoms), sizes)
+        return super()._far_clients(atoms, sizes)
+
+    def _likelihood(self, atoms: Tensor, sizes: np.ndarray) -> Likelihood:
+        plain = self._independent(atoms.shape[1] - self.weighted, atoms.device)
+        return self._likelihood_at(plain, None, atoms, sizes, self._typical_weight(atoms))
+
+    def _likelihood_at(
+        self,
+        start: CentredGaussian,
+        learner: GaussianLearner | None,
+        atoms: Tensor,
+        sizes: np.ndarray,
+        weight: float,
+    ) -> Likelihood:
+        # It imports numba, which is slow.
+        from torch_spahm.families._gaussian_likelihood import GaussianLikelihood, Table
+
+        table = Table(atoms, start.origin, sizes, weight)
+        return GaussianLikelihood.of(self, learner, table, self._spread(start, weight))
+
+    def _typical_weight(self, atoms: Tensor) -> float:
+        return float(atoms[:, -1].median()) if self.weighted else 1.0
+
     def _learner(self, atoms: Tensor, owners: Tensor) -> Learner:
-        values, weights = self._values(atoms), atoms[:, -1] if self.weighted else None
-        mean, prior, noise = self._columns(values.shape[1], atoms.device)
-        publish = partial(replace, self)
-        return GaussianLearner(values, owners, mean, prior, noise, publish, self.isotropic, weights)
+        return GaussianLearner(self, atoms, owners)
+
+    @property
+    def _freedoms(self) -> tuple[float | None, float | None]:
+        unset = None if self.noise_variance is None else math.inf
+        own, client = self.degrees_of_freedom, self.client_degrees_of_freedom
+        return unset if own is None else float(own), unset if client is None else float(client)
+
+    @property
+    def _is_correlated(self) -> bool:
+        return self.prior_loadings is not None or self.noise_loadings is not None
+
+    def _spread(self, plain: CentredGaussian, weight: float) -> Spread:
+        """Join the loadings to the values of `plain`, for a copy of this weight."""
+        values = torch.stack([plain.offset, plain.prior_variance, plain.noise_variance / weight])
+        offset, *variances = values.cpu().numpy()
+        covariances = []
+        for name, variance in zip(_LOADINGS, variances, strict=True):
+            if (loadings := getattr(self, name)) is None:
+                covariances.append(Covariance.diagonal(variance))
+            elif len(loadings) == len(variance):
+                covariances.append(Covariance(variance, loadings.cpu().numpy()))
+            else:
+                raise InputError(
+                    f"Gaussian: expected {name} to have {len(variance)} rows, one for each column "
+                    f"of the atoms, got {len(loadings)}."
+                )
+        return Spread(offset, *covariances)
+
+    def _with(
+        self, spread: Spread, freedoms: tuple[float, float], origin: Tensor, weight: float
+    ) -> "Gaussian":
+        """Fill in what is unset, from a `spread` that is for a copy of this weight."""
+
+        def tensor(values: np.ndarray) -> Tensor:
+            return torch.as_tensor(values, device=origin.device)
+
+        prior, noise = spread.prior, spread.noise
+        learned = (
+            origin + tensor(spread.offset),
+            tensor(prior.variance),
+            tensor(noise.variance * weight),
+        )
+        given = self._columns(len(origin), origin.device)
+        values = [new if old is None else old for old, new in zip(given, learned, strict=True)]
+        own, client = self._freedoms
+        return replace(
+            self,
+            mean=values[0],
+            prior_variance=values[1],
+            noise_variance=values[2],
+            degrees_of_freedom=own or freedoms[0],
+            client_degrees_of_freedom=client or freedoms[1],
+            prior_loadings=tensor(prior.loadings) if prior.rank else None,
+            noise_loadings=tensor(noise.loadings) if noise.rank else None,
+        )
 
     def _values(self, atoms: Tensor) -> Tensor:
         return atoms[:, :-1] if self.weighted else atoms
 
-    def _for_blocks(self, blocks: Tensor) -> CentredGaussian:
+    def _for_blocks(self, blocks: Tensor) -> Family:
         return self._complete(blocks.shape[-1] // 2 - self.weighted, blocks.device)
 
     def _columns(self, width: int, device: torch.device) -> list[Tensor | None]:
@@ -111,7 +214,13 @@ class Gaussian(Family):
             columns.append(None if value is None else value.to(device).expand(width))
         return columns
 
-    def _complete(self, width: int, device: torch.device) -> CentredGaussian:
+    def _complete(self, width: int, device: torch.device) -> Family:
+        plain = self._independent(width, device)
+        return (
+            CorrelatedGaussian.of(plain, self._spread(plain, 1)) if self._is_correlated else plain
+        )
+
+    def _independent(self, width: int, device: torch.device) -> CentredGaussian:
         mean, prior, noise = self._columns(width, device)
         if mean is None or prior is None or noise is None:
             raise InputError("This Gaussian has values yet to learn. Use a fusion's `family`.")
@@ -119,12 +228,36 @@ class Gaussian(Family):
         return kind(mean, torch.zeros_like(mean), prior, noise)
 
 
-def _checked(name: str, value: PerColumn) -> Tensor:
+def _as_tensor(name: str, value: PerColumn) -> Tensor:
     device = value.device if isinstance(value, Tensor) else "cpu"
     try:
-        tensor = torch.as_tensor(value, dtype=torch.float64, device=device).detach().clone()
+        return torch.as_tensor(value, dtype=torch.float64, device=device).detach().clone()
     except (TypeError, ValueError) as error:
         raise InputError(f"Gaussian: expected {name} to be numbers, got {value!r}.") from error
+
+
+def _checked_freedom(name: str, value: float | Tensor) -> Tensor:
+    tensor = _as_tensor(name, value)
+    # Past a million, rounding in the gamma prior's constant outweighs the tails.
+    if tensor.ndim or not (0.1 <= tensor <= 1e6 or tensor == math.inf):
+        raise InputError(
+            f"Gaussian: expected {name} to be a number from 0.1 to 1e6, or infinity, got {value!r}."
+        )
+    return tensor
+
+
+def _checked_loadings(name: str, value: Tensor) -> Tensor:
+    tensor = _as_tensor(name, value)
+    if tensor.ndim != 2 or not (tensor.square().sum(1) < 1).all():
+        raise InputError(
+            f"Gaussian: expected {name} to be of shape (D, r), with rows shorter than 1, "
+            f"got {value!r}."
+        )
+    return tensor
+
+
+def _checked(name: str, value: PerColumn) -> Tensor:
+    tensor = _as_tensor(name, value)
     if tensor.ndim > 1:
         raise InputError(
             f"Gaussian: expected {name} to be a number or of shape (D,), "

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import constraints
@@ -140,6 +141,11 @@ class NormalInverseWishart(ExponentialFamily):
 
     def _outliers(self, atoms: Tensor) -> Tensor:
         return _scales.lone_outliers(atoms) if self.mean is None else super()._outliers(atoms)
+
+    def _far_clients(self, atoms: Tensor, sizes: np.ndarray) -> np.ndarray:
+        if self.mean is None:
+            return _scales.far_clients(atoms, sizes)
+        return super()._far_clients(atoms, sizes)
 
     def _alone(self, atoms: Tensor) -> Tensor:
         return atoms

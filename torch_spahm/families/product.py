@@ -1,15 +1,17 @@
 """Atoms whose columns are of several kinds."""
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 from dataclasses import dataclass
 from numbers import Integral
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torch_spahm.errors import InputError
+from torch_spahm.families._likelihood import Likelihood
 from torch_spahm.families._neighbours import likely_copies
+from torch_spahm.families._product_likelihood import ProductLikelihood
 from torch_spahm.families._support import Violation
 from torch_spahm.families.base import Family, Learner
 
@@ -65,6 +67,14 @@ class Product(Family):
         flags = torch.stack([family._outliers(own) for family, own in self._columns(atoms)]).any(0)
         return flags & ~flags.all()
 
+    def _far_clients(self, atoms: Tensor, sizes: np.ndarray) -> np.ndarray:
+        far = np.any([family._far_clients(own, sizes) for family, own in self._columns(atoms)], 0)
+        return far & ~far.all()
+
+    def _likelihood(self, atoms: Tensor, sizes: np.ndarray) -> Likelihood:
+        parts = [family._likelihood(own, sizes) for family, own in self._columns(atoms)]
+        return ProductLikelihood.of(self, parts)
+
     def _alone(self, atoms: Tensor) -> Tensor:
         return torch.cat([family._alone(own) for family, own in self._columns(atoms)], dim=1)
 
@@ -105,6 +115,7 @@ class _ProductLearner(Learner):
             for pairs in likely_copies(atoms, owners)
         ]
         num_noise = sum(learner.num_noise_parameters for learner in learners)
+        self.num_prior_parameters = sum(learner.num_prior_parameters for learner in learners)
         super().__init__([*starts, separate], num_noise)
 
     def fit(self, family: Family, blocks: Tensor) -> Family:
@@ -112,19 +123,10 @@ class _ProductLearner(Learner):
         parts = zip(self._learners, family._split(blocks), strict=True)
         return family._with([learner.fit(*part) for learner, part in parts])
 
-    def widened(
-        self, family: Family, statistics: Tensor, blocks: Tensor, labels: Tensor
-    ) -> Learner | None:
-        assert isinstance(family, Product)
-        wider = copy(self)
-        wider._learners, families = [], []
-        parts = zip(self._learners, family._split(statistics), family._split(blocks), strict=True)
-        for learner, (part, own_statistics), (_, own_blocks) in parts:
-            found = learner.widened(part, own_statistics, own_blocks, labels)
-            wider._learners.append(found or learner)
-            families.append(found.starts[0] if found else part)
-        wider.starts = [family._with(families)]
-        return None if wider._learners == self._learners else wider
+    def likelihood(self, start: Family, atoms: Tensor, sizes: np.ndarray) -> Likelihood:
+        assert isinstance(start, Product)
+        parts = zip(self._learners, start._columns(atoms), strict=True)
+        return ProductLikelihood.of(start, [each.likelihood(*part, sizes) for each, part in parts])
 
     def finish(self, family: Family, blocks: Tensor) -> Family:
         assert isinstance(family, Product)

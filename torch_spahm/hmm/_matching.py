@@ -37,7 +37,12 @@ class StateFamily(Family):
 
 
 def match_states(
-    models: Sequence[Parameters], max_frames: float | None, prior: BetaBernoulli | None, seed: int
+    models: Sequence[Parameters],
+    max_frames: float | None,
+    prior: BetaBernoulli | None,
+    seed: int,
+    *,
+    num_atoms: int | None = None,
 ) -> list[Tensor]:
     """Return the fused state of each model's states.
 
@@ -59,7 +64,7 @@ def match_states(
         return atoms, StateFamily(start.fit(scatter), size), base
 
     trials = map(trial, np.unique(caps.clip(max=states.counts.max())))
-    return fuse_likeliest(trials, prior, seed).assignments
+    return fuse_likeliest(trials, prior, seed, num_atoms).assignments
 
 
 def log_base_measure(states: Moments, width: int) -> np.ndarray:

@@ -14,7 +14,12 @@ _NOISE_SHARES = (0.3, 0.1, 0.03, 0.01)
 
 
 def match(
-    parts: Sequence[Components], family: Family | None, prior: BetaBernoulli | None, seed: int
+    parts: Sequence[Components],
+    family: Family | None,
+    prior: BetaBernoulli | None,
+    seed: int,
+    *,
+    num_atoms: int | None = None,
 ) -> list[Tensor]:
     """Return the global component of each client's components.
 
@@ -24,7 +29,7 @@ def match(
     """
     means = [part.means for part in parts]
     if family is not None:
-        return fuse(means, family=family, prior=prior, seed=seed).assignments
+        return fuse(means, family=family, prior=prior, seed=seed, num_atoms=num_atoms).assignments
     everyone = torch.cat(means)
     sizes = torch.cat([part.sizes for part in parts])
     within = sizes @ torch.cat([part.spreads(matrices=False) for part in parts]) / sizes.sum()
@@ -36,4 +41,4 @@ def match(
     learned = (means, None, -len(within))  # each learned noise variance has Akaike's price
     shares = _NOISE_SHARES if (within > 1e-100).all() else ()
     given = [(means, Gaussian(noise_variance=share * within), 0) for share in shares]
-    return fuse_likeliest([learned, *given], prior, seed).assignments
+    return fuse_likeliest([learned, *given], prior, seed, num_atoms).assignments

@@ -1,48 +1,169 @@
-"""The best assignment of each client's atoms to distinct blocks, for a batch of clients."""
+"""Each client's assignment of its atoms to distinct blocks, over a few candidates for each atom.
+
+Throughout, `offsets`, (J + 1,), cuts N rows into clients. `blocks`, (N, k), lists each atom's
+candidates, and `gains`, (N, k), what it gains by joining one over opening a block of its own.
+SciPy's solvers take one client a call and all of its pairs, which costs several times as much.
+"""
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
-from torch import Tensor
+from numba import njit
 
-from torch_spahm.search.clients import Floats, Indices, send, to_host
+from torch_spahm.search.clients import Floats, Indices
+
+_MAX_EXPONENT = 300.0
+_MAX_PASSES = 30
+_TOLERANCE = 3e-3
 
 
-def assign(gains: Tensor, real: np.ndarray) -> tuple[Indices, Floats]:
-    """Maximise each client's total gain, with at most one atom in a column.
+@njit(cache=True)
+def assign(offsets: Indices, blocks: Indices, gains: Floats) -> Indices:
+    """Maximise each client's total gain. Return the atoms' choices among their k, or -1: (N,).
 
-    Args:
-        gains: (c, n, L + 1) on any device. The last column is the gain of opening a new block,
-            which any number of atoms may do.
-        real: (c, n) false on padding.
-
-    Returns:
-        Each atom's column, or -1 for a new block, and its gain there: both (c, n).
+    This is the Hungarian method by shortest augmenting paths, on a sparse graph.
     """
-    joining, opening = gains[..., :-1], gains[..., -1:]
-    best, columns = map(to_host, joining.max(-1))
-    alone = to_host(opening)[..., 0]
-    columns = np.where(real & (best > alone), columns, -1)
-    values = np.maximum(best, alone)
+    size = blocks.max() + 1
+    choices, profits = np.full(len(blocks), -1), np.zeros(len(blocks))
+    holders, prices, distances = np.full(size, -1), np.zeros(size), np.full(size, np.inf)
+    from_row, from_choice = np.empty(size, np.int64), np.empty(size, np.int64)
+    reached = np.empty(size, np.int64)  # the settled blocks, and then the frontier
+    for client in range(len(offsets) - 1):
+        for source in range(offsets[client], offsets[client + 1]):
+            # Dijkstra's search ends at a free block, or at an atom that gives way and opens one.
+            row, length, num_settled, num_reached = source, 0.0, 0, 0
+            shortest, last_row, last_block = 0.0, source, -1
+            while True:
+                if length + profits[row] < shortest:
+                    shortest, last_row = length + profits[row], row
+                for choice in range(blocks.shape[1]):
+                    block = blocks[row, choice]
+                    if gains[row, choice] > 0:
+                        step = length + profits[row] + prices[block] - gains[row, choice]
+                        step = step if row == source else max(step, length)  # against rounding
+                        if step < distances[block]:
+                            if distances[block] == np.inf:
+                                reached[num_reached] = block
+                                num_reached += 1
+                            distances[block] = step
+                            from_row[block], from_choice[block] = row, choice
+                if num_settled == num_reached:
+                    break
+                nearest = num_settled
+                for index in range(num_settled + 1, num_reached):
+                    if distances[reached[index]] < distances[reached[nearest]]:
+                        nearest = index
+                block = reached[nearest]
+                if distances[block] >= shortest:
+                    break
+                if holders[block] < 0:
+                    shortest, last_block = distances[block], block
+                    break
+                reached[nearest], reached[num_settled] = reached[num_settled], block
+                num_settled += 1
+                row, length = holders[block], distances[block]
 
-    # Where no two atoms want the same column, each one's favourite is the optimum.
-    ordered = np.sort(columns, axis=1)
-    colliding = np.flatnonzero(((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any(1))
-    if len(colliding) == 0:
-        return columns, values
+            profits[source] = -shortest
+            for index in range(num_reached):
+                block = reached[index]
+                if index < num_settled:
+                    prices[block] += shortest - distances[block]
+                    profits[holders[block]] -= shortest - distances[block]
+                distances[block] = np.inf
+            if last_block < 0 and last_row != source:
+                last_block, choices[last_row] = blocks[last_row, choices[last_row]], -1
+            while last_block >= 0:
+                row, block = from_row[last_block], last_block
+                last_block = -1 if row == source else blocks[row, choices[row]]
+                holders[block], choices[row] = row, from_choice[block]
 
-    # Measured from opening and clamped at zero, a column that no atom gains from can be left out.
-    chosen = send(colliding, gains)
-    surplus = (joining[chosen] - opening[chosen]).clamp_(min=0)
-    wanted = surplus.amax(1) > 0
-    pruned = to_host(surplus.transpose(1, 2)[wanted])
-    owners, candidates = np.nonzero(to_host(wanted))
-    bounds = np.searchsorted(owners, np.arange(len(colliding) + 1)).tolist()
-    sizes = real.sum(1).tolist()
-    columns[colliding], values[colliding] = -1, alone[colliding]
-    for client, start, stop in zip(colliding.tolist(), bounds, bounds[1:], strict=False):
-        table = pruned[start:stop, : sizes[client]]
-        blocks, atoms = linear_sum_assignment(table, maximize=True)
-        won = table[blocks, atoms]
-        columns[client, atoms] = np.where(won > 0, candidates[start:stop][blocks], -1)
-        values[client, atoms] += won
-    return columns, values
+        for row in range(offsets[client], offsets[client + 1]):
+            for block in blocks[row]:
+                holders[block], prices[block] = -1, 0.0
+    return choices
+
+
+def confidence(offsets: Indices, blocks: Indices, gains: Floats, choices: Indices) -> Floats:
+    """Return the probability, (N,), of choices such as `assign` makes, over all assignments."""
+    joining, opening = marginals(offsets, blocks, gains)
+    return np.where(choices < 0, opening, joining[np.arange(len(choices)), choices])
+
+
+@njit(cache=True)
+def marginals(offsets: Indices, blocks: Indices, gains: Floats) -> tuple[Floats, Floats]:
+    """Return the probability of each candidate, (N, k), and of opening a block, (N,).
+
+    An assignment is as likely as the exponential of its total gain. Summing over them is a
+    permanent, so this is belief propagation, which converges on matchings (Vontobel 2013).
+    """
+    joining, opening = np.empty_like(gains), np.empty(len(gains))
+    width = blocks.shape[1]
+    for row in range(len(gains)):
+        shift = max(0.0, gains[row].max() - _MAX_EXPONENT)
+        opening[row] = np.exp(-min(shift, _MAX_EXPONENT))
+        for choice in range(width):
+            joining[row, choice] = np.exp(gains[row, choice] - shift)
+    # What each atom claims of a block, and how free the block is of its client's other atoms.
+    claims, room = np.zeros_like(gains), np.ones_like(gains)
+    largest, rest = np.zeros(blocks.max() + 1), np.zeros(blocks.max() + 1)
+    for client in range(len(offsets) - 1):
+        rows = range(offsets[client], offsets[client + 1])
+        for _ in range(_MAX_PASSES):
+            for row in rows:
+                for choice in range(width):
+                    others = opening[row]
+                    for other in range(width):
+                        if other != choice:
+                            others += joining[row, other] * room[row, other]
+                    claim = claims[row, choice] = joining[row, choice] / others
+                    # The largest claim stays out of the sum, which it would swamp.
+                    block = blocks[row, choice]
+                    rest[block] += min(claim, largest[block])
+                    largest[block] = max(claim, largest[block])
+            change = 0.0
+            for row in rows:
+                for choice in range(width):
+                    block, before = blocks[row, choice], room[row, choice]
+                    room[row, choice] = 1 / (
+                        1 + rest[block] + (largest[block] - claims[row, choice])
+                    )
+                    belief = claims[row, choice] * room[row, choice]
+                    earlier = claims[row, choice] * before
+                    change = max(change, abs(1 / (1 + belief) - 1 / (1 + earlier)))
+            for row in rows:
+                for block in blocks[row]:
+                    largest[block] = rest[block] = 0.0
+            if change < _TOLERANCE:
+                break
+    joining *= room
+    totals = joining.sum(1) + opening
+    return joining / totals.reshape(-1, 1), opening / totals
+
+
+@njit(cache=True)
+def find_holders(offsets: Indices, labels: Indices, blocks: Indices) -> Indices:
+    """Return the atom that each atom's own client has in each of its `blocks`, or -1: (N, k)."""
+    found, holders = np.empty_like(blocks), np.full(max(labels.max(), blocks.max()) + 1, -1)
+    for client in range(len(offsets) - 1):
+        rows = range(offsets[client], offsets[client + 1])
+        for row in rows:
+            holders[labels[row]] = row
+        for row in rows:
+            for choice in range(blocks.shape[1]):
+                found[row, choice] = holders[blocks[row, choice]]
+        for row in rows:
+            holders[labels[row]] = -1
+    return found
+
+
+@njit(cache=True)
+def find_chains(displaced: Indices) -> Indices:
+    """Number the paths and cycles along which atoms displace one another, or -1: (N,)."""
+    chains, is_displaced = np.full(len(displaced), -1), np.zeros(len(displaced), np.bool_)
+    for row in displaced:
+        if row >= 0:
+            is_displaced[row] = True
+    for heads_only in (True, False):
+        for head in range(len(displaced)):
+            row = -1 if heads_only and is_displaced[head] else head
+            while row >= 0 and chains[row] < 0:
+                chains[row], row = head, displaced[row]
+    return chains

@@ -24,7 +24,6 @@ def climb(
     refit: Callable[[S], S],
     moves: Sequence[Callable[[S], S]],
     max_steps: int,
-    known_top: Callable[[S], S | None] = lambda state: None,
 ) -> tuple[S, int, bool]:
     """Return where the climb ended, the steps taken, and whether no move helps there.
 
@@ -34,15 +33,12 @@ def climb(
         moves: The cheapest first, as a step makes only the first that helps. Each returns a
             likelier state, or else the very one that it was given.
         max_steps: The most steps.
-        known_top: Ends the climb early, by returning an earlier one's end that a state has reached.
     """
     for step in range(max_steps):
-        if (top := known_top(state)) is not None:
-            return top, step, True
         start = refit(state)
         for move in moves:
             if (state := move(start)) is not start:
-                _log.debug("%s: log joint %.2f", getattr(move, "__name__", move), state.log_joint)
+                _log.debug("Step %d: log joint %.2f", step + 1, state.log_joint)
                 break
         else:
             return state, step + 1, True

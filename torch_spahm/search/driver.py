@@ -1,133 +1,151 @@
-"""The search: several starts on a few clients, then the best of them on all, to a fixed point."""
+"""The search: a few starts on a few clients, then the best of them on all, to a fixed point."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from torch_spahm.families.base import Family, Learner
+from torch_spahm.families._likelihood import Likelihood
+from torch_spahm.families.base import Learner
 from torch_spahm.prior import BetaBernoulli, BlockPrior
-from torch_spahm.search.clients import Clients, Indices, send
+from torch_spahm.search import moves
+from torch_spahm.search.clients import Clients, Indices
 from torch_spahm.search.climb import climb
 from torch_spahm.search.combine import combine
-from torch_spahm.search.dissolve import dissolve
-from torch_spahm.search.merge import merge
-from torch_spahm.search.place import extend, place
-from torch_spahm.search.rematch import rematch
-from torch_spahm.search.split import shatter, split
+from torch_spahm.search.nearest import is_indexed
+from torch_spahm.search.place import place
+from torch_spahm.search.resize import resize
 from torch_spahm.search.state import State
+from torch_spahm.search.sweep import Sweep
+from torch_spahm.search.transfer import Appraisal
 
 _PILOT_CLIENTS = 16
 _PILOT_ATOMS = 500
-_DISPUTED_SHARE = 0.05
+_PILOT_STEPS = 3
 _SMALL_PROBLEM = 200
-_ESCAPES = 2
+_PATIENCE = 3  # steps like the last, within which a climb has to catch up
+_BEYOND_CHANCE = 5.0
 
 
 @dataclass(frozen=True)
 class Search:
-    """One problem: the clients, with the empty ones last, and what may be learned."""
+    """One problem: the clients, with the empty ones last, and what may be learned.
+
+    Attributes:
+        starts: The likelihood of all atoms at each first guess at the noise, the likeliest first.
+    """
 
     clients: Clients
+    starts: Sequence[Likelihood]
     learner: Learner
     given: BetaBernoulli
     max_iterations: int
     rng: np.random.Generator
+    sweep: Sweep = field(default_factory=Sweep)
 
-    def run(self, warm_labels: Indices | None = None) -> tuple[State, bool]:
-        """Return the best state found, and whether no move improves it."""
-        if warm_labels is not None and np.mean(warm_labels >= 0) > 0.5:
-            state, converged = self._climb(self._state(self.clients, warm_labels))
-            if self._unless_chance(state) is state:
-                return state, converged
-
-        pilot, settled, disputed = self._pilot()
-        clearly_shared = self._unless_chance(pilot) is pilot
-        if settled and len(pilot.clients) == len(self.clients):
-            state = dissolve(split(pilot))  # the only moves that the pilot has not tried
-            state, converged = (pilot, True) if state is pilot else self._climb(state)
-        else:
-            state, converged = self._climb(extend(pilot, self.clients, growth=2))
-        if converged and ((disputed and clearly_shared) or len(state.labels) <= _SMALL_PROBLEM):
-            state, converged = self._escape(state)
-        if clearly_shared or (chosen := self._unless_chance(state)) is state:
-            return state, converged
-        return chosen, True
-
-    def allow_for_tails(self, state: State) -> tuple[State, bool]:
-        """Climb again with as much noise as the copies call for, if that joins any blocks.
-
-        Only once: wrong joins would look like still heavier tails, and so feed on themselves.
-        """
-        labels = send(state.labels, state.blocks)
-        learner = self.learner.widened(state.family, self.clients.statistics, state.blocks, labels)
-        if learner is None:
-            return state, True
-        wider = replace(self, learner=learner)
-        joined, converged = wider._climb(replace(state, family=learner.starts[0]))
-        return (joined, converged) if len(joined.counts) < len(state.counts) else (state, True)
-
-    def _pilot(self) -> tuple[State, bool, bool]:
-        """Try the starts on the first clients.
-
-        Returns the best state, whether its climb ended, and whether the starts disagree. Unlike
-        the trials of `fuse_likeliest`, these are guesses at one model's noise, and often converge.
-        """
-        size = max(_PILOT_CLIENTS, int(np.searchsorted(self.clients.offsets, _PILOT_ATOMS)))
-        clients = self.clients.between(0, min(size, len(self.clients)))
-        found: list[State] = []
-        settled = True
-        for family in self.learner.starts:
-            placed = self._place(clients, family)
-            state, ended = self._climb(placed, last_resorts=(), known=found)
-            settled &= ended
-            if any(state is earlier for earlier in found):
-                break
-            found.append(state)
-            if _is_clear_cut(placed, state):
-                break
-        best = max(found, key=lambda state: state.log_joint)
-        dispute = max(np.mean(state.leaders != best.leaders) for state in found)
-        return best, settled, bool(dispute > _DISPUTED_SHARE)
-
-    def _climb(
-        self,
-        state: State,
-        last_resorts: Sequence[Callable[[State], State]] = (split, dissolve),
-        known: Sequence[State] = (),
-    ) -> tuple[State, bool]:
-        """Refit and move until nothing helps, or until the partition is a `known` one."""
-
-        def known_top(now: State) -> State | None:
-            return next((top for top in known if np.array_equal(now.leaders, top.leaders)), None)
-
-        refit = partial(State.refit, learner=self.learner, given=self.given)
-        moves = (merge, rematch, *last_resorts)
-        state, _, converged = climb(state, refit, moves, self.max_iterations, known_top)
+    def run(self, restarts: int, warm_labels: Indices | None = None) -> tuple[State, bool]:
+        """Return the best state found, and whether its climb came to an end."""
+        state, converged = self._warm(warm_labels) or self._cold()
+        for _ in range(restarts if converged else 0):
+            state, converged = self._restart(state)
+        if is_indexed(state.likelihood, state.blocks) and converged:
+            certified = Sweep(self.sweep.width, exhaustive=True)(state)
+            state, converged = (state, True) if certified is state else self.climb(certified)
         return state, converged
 
-    def _escape(self, best: State) -> tuple[State, bool]:
-        """Climb again from far away, and keep whatever parts come out better."""
-        converged = True
-        for _ in range(_ESCAPES):
-            before = best
-            for start in (rematch(shatter(best)), self._place(best.clients, best.family)):
-                rival, _ = self._climb(start, known=[best])
-                better, worse = sorted((best, rival), key=lambda state: -state.log_joint)
-                if (combined := combine(better, worse)) is not best:
-                    best, converged = self._climb(combined)
-            if best.log_joint < before.log_joint + 0.01:
+    def at_count(self, state: State, count: int) -> tuple[State, bool]:
+        """Climb among the partitions that have `count` blocks, from the nearest to `state`."""
+        return replace(self, sweep=Sweep(keep_count=True)).climb(resize(state, count, self.given))
+
+    def climb(
+        self, start: State, steps: int | None = None, refit: bool = True
+    ) -> tuple[State, bool]:
+        """Sweep and refit until that gains next to nothing. Also return whether it came to that."""
+
+        def fit(state: State) -> State:
+            return state.refit(self.given) if refit and state is not start else state
+
+        steps = min(steps or self.max_iterations, self.max_iterations)
+        state, _, converged = climb(start, fit, [self.sweep], steps)
+        return state, converged
+
+    def _warm(self, labels: Indices | None) -> tuple[State, bool] | None:
+        if labels is None or np.mean(labels >= 0) <= 0.5:
+            return None
+        state, converged = self.climb(self._fitted(self.clients, labels, self.starts[0]))
+        return (state, converged) if self._unless_chance(state) is state else None
+
+    def _cold(self) -> tuple[State, bool]:
+        clients, sweep = self.clients, self.sweep
+        size = max(_PILOT_CLIENTS, int(np.searchsorted(clients.offsets, _PILOT_ATOMS)))
+        occupied = int(np.count_nonzero(clients.sizes))
+        pilot = clients.first(size) if size < occupied else clients
+        state, converged = self._pilot(pilot)
+        if (chosen := self._unless_chance(state)) is not state:
+            # The noise that it learned is that of strangers, but copies may yet be few and close.
+            return self._sparse() if clients.num_atoms > _SMALL_PROBLEM else (chosen, True)
+        if pilot is not clients:
+            likelihood, order = state.likelihood.first(clients.num_atoms), np.arange(size, occupied)
+            state, sweep.width = place(clients, likelihood, state.prior, order, state, sweep.width)
+            state, converged = state.fitted(self.given), False
+        return (state, True) if converged else self.climb(state)
+
+    def _sparse(self) -> tuple[State, bool]:
+        """Search from the second, cautious guess at the noise, while it may yet beat chance."""
+        start = self.starts[min(1, len(self.starts) - 1)]
+        state = self._place(self.clients, start, self._first_prior(self.clients)).fitted(self.given)
+        while (chosen := self._unless_chance(state)) is not state:
+            before, (state, converged) = state, self.climb(state, 1)
+            state = state.refit(self.given)
+            rise = state.log_joint - before.log_joint
+            if converged or state.log_joint + _PATIENCE * rise < chosen.log_joint:
+                return self._unless_chance(state), True
+        return self.climb(state)
+
+    def _pilot(self, clients: Clients) -> tuple[State, bool]:
+        """Return the best start on these first clients, and whether its climb came to an end."""
+        found: list[tuple[State, bool]] = []
+        is_small = clients.num_atoms <= _SMALL_PROBLEM
+        for start in self.starts:
+            placed = self._place(
+                clients, start.first(clients.num_atoms), self._first_prior(clients)
+            )
+            found.append(self.climb(placed.fitted(self.given), None if is_small else _PILOT_STEPS))
+            if not is_small or any(found[-1][0].has_partition_of(top) for top, _ in found[:-1]):
                 break
-        return best, converged
+        state, converged = max(found, key=lambda each: self._evidence(each[0]))
+        # With few atoms, the hyperparameters bend to a surplus block until no move can remove it.
+        while is_small and converged and len(state.counts) > clients.sizes.max():
+            fewer, ended = self.at_count(state, len(state.counts) - 1)
+            if not ended or self._evidence(fewer) <= self._evidence(state):
+                break
+            state = fewer
+        return state, converged
 
-    def _place(self, clients: Clients, family: Family) -> State:
-        occupied = np.count_nonzero(clients.sizes)
-        order = np.append(self.rng.permutation(occupied), np.arange(occupied, len(clients)))
-        return place(clients, family, self._first_prior(clients), order)
+    def _evidence(self, state: State) -> float:
+        """Return the log joint less Schwarz's price for the priors, which are fitted to L atoms."""
+        count = self.learner.num_prior_parameters
+        count += (self.given.concentration is None) + (self.given.mass is None)
+        return state.log_joint - count / 2 * np.log(len(state.counts))
 
-    def _state(self, clients: Clients, labels: Indices) -> State:
-        return State.of(clients, labels, self.learner.starts[0], self._first_prior(clients))
+    def _restart(self, best: State) -> tuple[State, bool]:
+        """Climb again from far away, and keep whatever parts come out better."""
+        halves = moves.split(best, self.sweep.options(best), every=True)
+        rivals = [self._place(best.clients, best.likelihood, best.prior)]
+        if len(halves.rows):
+            appraisal = Appraisal(best, halves)
+            rivals.append(appraisal.carry_out(np.arange(len(appraisal.rises))))
+        for rival in rivals:
+            best = combine(best, self.climb(rival, refit=False)[0])
+        return self.climb(best.refit(self.given))
+
+    def _place(self, clients: Clients, likelihood: Likelihood, prior: BlockPrior) -> State:
+        order = self.rng.permutation(np.count_nonzero(clients.sizes))
+        state, self.sweep.width = place(clients, likelihood, prior, order)
+        return state
+
+    def _fitted(self, clients: Clients, labels: Indices, likelihood: Likelihood) -> State:
+        return State.of(clients, likelihood, self._first_prior(clients), labels).fitted(self.given)
 
     def _first_prior(self, clients: Clients) -> BlockPrior:
         mass = self.given.mass or float(clients.sizes.mean())
@@ -140,19 +158,22 @@ class Search:
         correction). Learning α does so when the clients' sizes vary less than Poisson counts,
         which only shows that they were set by hand.
         """
+        # The nearest of N strangers fits an atom by about log N nats more than the prior does.
+        if state.typical_fit() > np.log(len(state.labels)) + _BEYOND_CHANCE:
+            return state
         cost = float(self.learner.num_noise_parameters)
         if cost and self.given.concentration is None:
             sizes = state.clients.sizes
             evenness = sizes.mean() / (sizes.var() + 1 / (2 * np.pi))
             cost += (len(sizes) - 1) / 2 * np.log(max(evenness, 1))
-        apart = self._state(state.clients, np.arange(len(state.labels)))
-        apart = apart.refit(self.learner, self.given)
+        clients, alone = state.clients, np.arange(len(state.labels))
+        start = self.starts[0].first(clients.num_atoms)
+        apart = self._fitted(clients, alone, start)
+        # A few clusters in many columns are also a few factors. They are read as clusters.
+        if state.log_joint < apart.log_joint + cost and (simpler := start.simpler()):
+            shared, unshared = (
+                self._fitted(clients, each, simpler) for each in (state.labels, alone)
+            )
+            if shared.log_joint >= unshared.log_joint + cost:
+                return state
         return state if state.log_joint >= apart.log_joint + cost else apart
-
-
-def _is_clear_cut(placed: State, climbed: State) -> bool:
-    """Whether hundreds of atoms, mostly shared, were all placed beside their copies at once."""
-    num_atoms = len(placed.labels)
-    if num_atoms <= _SMALL_PROBLEM or 2 * len(climbed.counts) > num_atoms:
-        return False
-    return np.array_equal(climbed.labels, climbed.labels[placed.leaders])

@@ -3,27 +3,22 @@
 import numpy as np
 from torch import Tensor
 
-from torch_spahm.search.clients import Indices, consecutive, to_host
+from torch_spahm.search.clients import Clients, Indices, to_host
 
 
-def canonical_rows(atoms: Tensor, owners: Indices) -> tuple[Indices, Indices]:
+def canonical_order(atoms: Tensor, clients: Clients) -> tuple[Indices, Clients, Indices]:
     """Sort each client's atoms, (N, D), and then the clients.
 
     Returns:
-        The rows in that order, (N,), and the sizes of the non-empty clients in that order.
+        The rows in that order, (N,), the non-empty clients in that order, and those rows' ranks,
+        (N,), which are equal for equal atoms.
     """
     ranks = _ranks(atoms)
-    rows = np.argsort(owners * len(ranks) + ranks)
-    sizes = np.bincount(owners)
-    clients = np.split(rows, sizes[sizes > 0].cumsum()[:-1])
-    clients.sort(key=lambda client: ranks[client].tolist())
-    return np.concatenate(clients), np.array([len(client) for client in clients])
-
-
-def shuffled_rows(sizes: Indices, rng: np.random.Generator) -> tuple[Indices, Indices]:
-    """Shuffle consecutive clients of these sizes. Return the rows and the sizes, as above."""
-    order = rng.permutation(len(sizes))
-    return consecutive((sizes.cumsum() - sizes)[order], sizes[order]), sizes[order]
+    rows = np.argsort(clients.owners * len(ranks) + ranks)
+    groups = np.split(rows, clients.sizes[clients.sizes > 0].cumsum()[:-1])
+    groups.sort(key=lambda group: ranks[group].tolist())
+    rows = np.concatenate(groups)
+    return rows, Clients(np.array([len(group) for group in groups])), ranks[rows]
 
 
 def _ranks(atoms: Tensor) -> Indices:

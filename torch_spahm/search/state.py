@@ -1,6 +1,6 @@
-"""A partition of the local atoms into blocks, with its exact log joint."""
+"""A partition of the local atoms into blocks, with its log joint."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from torch_spahm._moments import sum_by_label
-from torch_spahm.families.base import Family, Learner
+from torch_spahm.families._likelihood import Likelihood
 from torch_spahm.prior import BetaBernoulli, BlockPrior
-from torch_spahm.search.clients import Clients, Floats, Indices, send, to_host
+from torch_spahm.search.clients import Clients, Floats, Indices
 
 MIN_GAIN = 1e-6
 """A rise of the log joint below this is taken for rounding."""
 
-_PAIRS_PER_ATOM = 64  # up to here, a table of all (client, block) pairs is small, and beats sorting
+_NUM_SAMPLES = 1024
 
 
 @dataclass(frozen=True)
@@ -23,40 +23,60 @@ class State:
     """A partition with at most one atom of each client in a block, and the hyperparameters.
 
     Attributes:
+        statistics: (N, S) each atom's statistics, in the block that it is in.
         labels: (N,) each atom's block, from 0 to L - 1.
         counts: (L,) the blocks' sizes, all positive.
-        blocks: (L, S) the blocks' summed statistics.
     """
 
     clients: Clients
+    likelihood: Likelihood
+    prior: BlockPrior
+    statistics: Tensor
     labels: Indices
     counts: Indices
-    blocks: Tensor
-    family: Family
-    prior: BlockPrior
 
     @classmethod
-    def of(cls, clients: Clients, labels: Indices, family: Family, prior: BlockPrior) -> "State":
+    def of(
+        cls, clients: Clients, likelihood: Likelihood, prior: BlockPrior, labels: Indices
+    ) -> "State":
         """Build the state for labels that may have gaps. A negative label means alone."""
-        labels = open_blocks(labels, labels.max() + 1)
-        counts = np.bincount(labels)
-        labels, counts = ((counts > 0).cumsum() - 1)[labels], counts[counts > 0]
-        blocks = sum_by_label(clients.statistics, labels, len(counts))
-        return cls(clients, labels, counts, blocks, family, prior)
+        return cls(clients, likelihood, prior, likelihood.statistics(), *without_gaps(labels))
 
-    def relabel(self, labels: Indices) -> "State":
-        return State.of(self.clients, labels, self.family, self.prior)
+    def relabel(self, labels: Indices, statistics: Tensor) -> "State":
+        return State(self.clients, self.likelihood, self.prior, statistics, *without_gaps(labels))
 
-    def refit(self, learner: Learner, given: BetaBernoulli) -> "State":
-        """Raise the log joint over the hyperparameters that the user left free."""
-        family = learner.fit(self.family, self.blocks)
+    def fitted(self, given: BetaBernoulli) -> "State":
+        """Fit the hyperparameters that the user left free, and the atoms' latent variables."""
+        likelihood, statistics = self.likelihood.refit(self.statistics, self.labels, self.blocks)
         prior = BlockPrior.fit(given, self.counts, len(self.clients))
-        fitted = replace(self, family=family, prior=prior)
+        return State(self.clients, likelihood, prior, statistics, self.labels, self.counts)
+
+    def refit(self, given: BetaBernoulli) -> "State":
+        """Return `fitted`, unless that lowers the log joint."""
+        fitted = self.fitted(given)
         return fitted if fitted.log_joint >= self.log_joint else self
+
+    def typical_fit(self) -> float:
+        """Return the median log ratio of an atom's likelihood in its block to that alone."""
+        rows = np.arange(0, len(self.labels), -(-len(self.labels) // _NUM_SAMPLES))
+        pairs = np.column_stack([self.labels[rows], np.full(len(rows), len(self.counts))])
+        without = np.column_stack([rows, np.full(len(rows), -1)])
+        blocks = with_empty_block(self.blocks)
+        gains = self.likelihood.gains(rows, blocks, pairs, self.statistics, without)
+        return float(np.median(gains[:, 0] - gains[:, 1]))
+
+    def has_partition_of(self, other: "State") -> bool:
+        return np.array_equal(self.leaders[self.labels], other.leaders[other.labels])
 
     def score(self, blocks: Tensor, counts: Indices) -> Floats:
         """Return the terms, (K,), that blocks (K, S) of these sizes would add to the log joint."""
-        return to_host(self.family.log_marginal(blocks)) + self.prior.scores[counts]
+        terms = self.likelihood.log_marginal(blocks) + self.prior.scores[counts]
+        return np.where(counts > 0, terms, 0)
+
+    @cached_property
+    def blocks(self) -> Tensor:
+        """(L, S) the blocks' summed statistics."""
+        return sum_by_label(self.statistics, self.labels, len(self.counts))
 
     @cached_property
     def scores(self) -> Floats:
@@ -65,25 +85,15 @@ class State:
 
     @cached_property
     def log_joint(self) -> float:
-        return float(self.scores.sum()) + self.prior.constant - self.clients.log_orderings
+        constant = self.likelihood.log_constant + self.prior.constant - self.clients.log_orderings
+        return float(self.scores.sum()) + constant
 
     @cached_property
     def leaders(self) -> Indices:
-        """(N,) the last atom of each atom's block: labels that compare across states."""
+        """(L,) the last atom of each block, which names it in a way that compares across states."""
         last = np.zeros(len(self.counts), dtype=np.int64)
         np.maximum.at(last, self.labels, np.arange(len(self.labels)))
-        return last[self.labels]
-
-    @cached_property
-    def seats(self) -> Indices:
-        """(N,) the keys of the (client, block) pairs that hold an atom."""
-        return self.clients.owners * len(self.counts) + self.labels
-
-    def is_seated(self, owners: Indices, blocks: Indices) -> np.ndarray:
-        """Say, pair by pair, whether a client has an atom in a block."""
-        keys = owners * len(self.counts) + blocks
-        small = len(self.clients) * len(self.counts) <= _PAIRS_PER_ATOM * len(self.labels)
-        return np.isin(keys, self.seats, kind="table" if small else "sort")
+        return last
 
 
 def open_blocks(labels: Indices, first: int) -> Indices:
@@ -92,15 +102,13 @@ def open_blocks(labels: Indices, first: int) -> Indices:
     return np.where(alone, first - 1 + alone.cumsum(), labels)
 
 
-def joining_gains(family: Family, atoms: Tensor, blocks: Tensor, prior_gains: Floats) -> Tensor:
-    """Return the rise in the log joint when an atom joins a block.
-
-    Shapes: atoms (..., n, S), blocks (..., L, S) and prior_gains (..., L) give (..., n, L).
-    """
-    prior = send(prior_gains, atoms).unsqueeze(-2)
-    return family.log_predictive(atoms, blocks).add_(prior)
+def without_gaps(labels: Indices) -> tuple[Indices, Indices]:
+    """Renumber the blocks from 0, opening one for each negative label. Also return their sizes."""
+    labels = open_blocks(labels, labels.max() + 1)
+    counts = np.bincount(labels)
+    return ((counts > 0).cumsum() - 1)[labels], counts[counts > 0]
 
 
-def with_empty_block(blocks: Tensor, counts: Indices) -> tuple[Tensor, Indices]:
+def with_empty_block(blocks: Tensor) -> Tensor:
     """Append an empty block. To join it is to open a new one."""
-    return torch.nn.functional.pad(blocks, (0, 0, 0, 1)), np.append(counts, 0)
+    return torch.cat([blocks, blocks.new_zeros(1, blocks.shape[1])])
