@@ -1,6 +1,6 @@
 """`fuse` with its defaults and the authors' code, timed side by side.
 
-python -m benchmarks.speed --peer CHECKOUT [--device cuda]
+python -m benchmarks.speed --peer CHECKOUT [--simulated] [--device cuda]
 """
 
 import argparse
@@ -11,31 +11,28 @@ from statistics import geometric_mean, median
 
 import numpy as np
 
-from benchmarks.peer import SWEEPS, Peer
-from benchmarks.problems import Problem, simulated
+from benchmarks.peer import Peer
+from benchmarks.problems import real_atoms, simulated, standardised
 from torch_spahm import fuse
 
+REAL_SETS = ["noaa", "topics", "neurons"]
 SHAPES = [(20, 50, 50, 1), (100, 200, 50, 1), (50, 300, 8, 1, 1 / 6), (1000, 100, 16, 1)]
-TURNS = 3
 TURN_SECONDS = 0.5
 
 
-def side_by_side(*runs: Callable[[], object]) -> list[float]:
-    """Return each run's median time. They take turns, so a machine's slow spells hit all alike."""
+def side_by_side(
+    *runs: Callable[[], list], turns: int, clock: Callable[[], float]
+) -> tuple[list[float], list[list]]:
+    """Return each run's median time and its result. Turns spread slow spells over all."""
     times: list[list[float]] = [[] for _ in runs]
-    for _ in range(TURNS):
-        for run, own in zip(runs, times, strict=True):
-            deadline = time.perf_counter() + TURN_SECONDS
-            while (start := time.perf_counter()) < deadline:
-                run()
-                own.append(time.perf_counter() - start)
-    return [median(own) for own in times]
-
-
-def fewest_sweeps(peer: Peer, local_atoms: list[np.ndarray], final: list) -> int:
-    """Return the fewest sweeps after which the peer has the partition that it ends with."""
-    ending = Problem(local_atoms, final)
-    return next((n for n in range(SWEEPS) if ending.score(peer(local_atoms, n)) == 1), SWEEPS)
+    results: list[list] = [[] for _ in runs]
+    for _ in range(turns):
+        for index, run in enumerate(runs):
+            deadline = clock() + TURN_SECONDS
+            while (start := clock()) < deadline:
+                results[index] = run()
+                times[index].append(clock() - start)
+    return [median(own) for own in times], results
 
 
 def ours(local_atoms: list[np.ndarray], device: str) -> list:
@@ -46,32 +43,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Peer, required=True, help="a checkout of IBM/SPAHM")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--simulated", action="store_true", help="in place of the real atoms")
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     args = parser.parse_args()
+    clock = time.process_time if args.cpu_time else time.perf_counter
+    ours(simulated(*SHAPES[0]).local_atoms, args.device)  # loads the compiled loops
 
-    print(
-        "| Shape | Peer | Ours | Ratio | Peer's fewest sweeps | Ratio to that | ARI, peer / ours |"
-    )
-    print("|---|---|---|---|---|---|---|")
+    print("| Atoms | Peer | Ours | Ratio | Global atoms, peer / ours |")
+    print("|---|--:|--:|--:|--:|")
     ratios = []
-    for shape in SHAPES:
-        problem = simulated(*shape)
-        atoms = problem.local_atoms
-        theirs, found = args.peer(atoms), ours(atoms, args.device)
-        sweeps = fewest_sweeps(args.peer, atoms, theirs)
-        peer_time, our_time, least_time = side_by_side(
-            partial(args.peer, atoms),
-            partial(ours, atoms, args.device),
-            partial(args.peer, atoms, sweeps),
-        )
-        ratios.append((peer_time / our_time, least_time / our_time))
+    for name in SHAPES if args.simulated else REAL_SETS:
+        atoms = simulated(*name).local_atoms if args.simulated else real_atoms(name)
+        # The peer starts from unit variances, so it is given columns that suit them.
+        peer = partial(args.peer, atoms if args.simulated else standardised(atoms))
+        runs = peer, partial(ours, atoms, args.device)
+        (peer_time, our_time), results = side_by_side(*runs, turns=args.turns, clock=clock)
+        counts = " / ".join(str(len(np.unique(np.concatenate(each)))) for each in results)
+        ratios.append(peer_time / our_time)
+        label = name[:4] if args.simulated else name
         print(
-            f"| {shape[:4]} | {peer_time:.2f} s | {our_time:.3f} s | {ratios[-1][0]:.0f} "
-            f"| {sweeps} | {ratios[-1][1]:.1f} "
-            f"| {problem.score(theirs):.3f} / {problem.score(found):.3f} |",
+            f"| {label} | {peer_time:.2f} s | {our_time:.3f} s | {ratios[-1]:.1f} | {counts} |",
             flush=True,
         )
-    as_called, at_least = map(geometric_mean, zip(*ratios, strict=True))
-    print(f"| Geometric mean | | | {as_called:.0f} | | {at_least:.1f} | |")
+    print(f"| Geometric mean | | | {geometric_mean(ratios):.1f} | |")
 
 
 if __name__ == "__main__":
