@@ -41,7 +41,10 @@ def test_result_is_consistent_and_its_log_joint_exact(device):
     expected = oracles.log_joint(problem.local_atoms, assignments, fusion.family, fusion.prior)
     assert fusion.log_joint == pytest.approx(expected)
     assert fusion.converged
-    assert problem.score(assignments) == 1
+    # One true pair lies so far apart that it is a toss-up, so the truth need not be likeliest.
+    truth = [*problem.truth, np.empty(0, dtype=int)]
+    assert expected >= oracles.log_joint(problem.local_atoms, truth, fusion.family, fusion.prior)
+    assert problem.score(assignments) > 0.99
     assert fusion.counts.tolist() == sorted(np.bincount(np.concatenate(assignments)), reverse=True)
     for tensor in (fusion.atoms, fusion.counts, *fusion.assignments):
         assert tensor.device.type == device.type
