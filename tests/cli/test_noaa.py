@@ -6,7 +6,7 @@ import pytest
 from tests.datasets.files import access_files, archive
 from tests.datasets.server import serving
 from torch_spahm.datasets import simulate_weather
-from torch_spahm.experiments.noaa._settings import METHODS
+from torch_spahm.experiments.noaa._settings import FINE_METHODS, METHODS
 from torch_spahm.strategies import SPAHMStrategy
 
 QUICK = ["--methods", "persistence,linear"]
@@ -43,14 +43,15 @@ def test_every_method(cli, table, monkeypatch):
     assert status == 0
     assert "14.565" in out
     assert "imulated" not in out
-    matched = [("paper", True), ("posterior", True), ("exact", True)]
-    assert started == [*matched, ("exact", False), ("exact", False)]
+    matched = [("paper", True), ("posterior", True), ("fine", True)]
+    assert started == [*matched, ("posterior", False), ("exact", False), ("exact", False)]
 
     methods = results()["methods"]
     assert list(methods) == list(METHODS)
     assert len({tuple(sorted(scores)) for scores in methods.values()}) == 1
     same_size = [name for name in METHODS if name.startswith(("spahm", "exact", "pooled"))]
-    assert len({methods[name]["num_inducing"] for name in same_size[1:]}) == 1  # not the paper's
+    own_size = {"spahm", *FINE_METHODS}
+    assert len({methods[name]["num_inducing"] for name in same_size if name not in own_size}) == 1
     for name in same_size:
         assert methods[name]["rmse_usa"] < methods["local-50"]["rmse_usa"], name
     sent = [methods[name]["bytes_per_client"] for name in ("local-50", *same_size[:3])]

@@ -46,7 +46,11 @@ def log_probabilities(emission: str, means: np.ndarray, frames: np.ndarray) -> n
 
 
 def match_counts(
-    states: Sequence[Moments], max_frames: float | None, prior: BetaBernoulli | None, seed: int
+    states: Sequence[Moments],
+    max_frames: float | None,
+    prior: BetaBernoulli | None,
+    seed: int,
+    num_atoms: int | None,
 ) -> list[Tensor]:
     """Return the fused state of each model's states.
 
@@ -59,4 +63,4 @@ def match_counts(
     most = np.median(np.concatenate([each.counts for each in states]))
     caps = [max_frames] if max_frames else np.unique(_CAPS.clip(max=max(most, 1)))
     trials = ((roots, Gaussian(noise_variance=1 / cap, isotropic=True), 0) for cap in caps)
-    return fuse_likeliest(trials, prior, seed).assignments
+    return fuse_likeliest(trials, prior, seed, num_atoms).assignments
