@@ -16,8 +16,8 @@ def simulate_weather(*, stations: int = 8, days: int = 730, seed: int = 0) -> pd
     """Return simulated weather for the fifty states, with the columns of `read_gsod`.
 
     A station's temperature is a climate set by its latitude and height, a yearly cycle, and warm
-    and cold spells that drift eastward across its neighbours. None of it is a measurement: station ids
-    start with ``SIM``, and ``frame.attrs["simulated"]`` is true.
+    and cold spells that drift eastward across its neighbours. None of it is a measurement: station
+    ids start with ``SIM``, and ``frame.attrs["simulated"]`` is true.
 
     Args:
         stations: Stations in each state.

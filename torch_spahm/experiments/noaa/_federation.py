@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Federated:
-    """The arrays that the states were sent at the end, and the bytes that one sent in each round."""
+    """The arrays that the states were sent at the end, and the bytes that one sent by round."""
 
     arrays: Arrays
     sent: list[float]

@@ -38,7 +38,7 @@ def group(points: FineLayer, count: int, min_size: int = 1) -> Tensor:
 
 
 def average(points: FineLayer, labels: Tensor) -> FineLayer:
-    """Replace the points that share a label, (L,) from 0 with no gaps, by the mean of their rows."""
+    """Replace the points that share a label, (L,) from 0 with no gaps, by their rows' mean."""
     count = int(labels.max()) + 1
     rows = sum_by_label(points.rows, labels, count)
     shares = points.rows / rows[labels]
