@@ -75,6 +75,8 @@ class HMMAggregator(Aggregator):
             states = [model.moments for model in models]
             return match_counts(states, self.max_frames, self.prior, self.seed, self.num_atoms)
         if self.family is None:
-            return match_states(models, self.max_frames, self.prior, self.seed, self.num_atoms)
+            return match_states(
+                models, self.max_frames, self.prior, self.seed, num_atoms=self.num_atoms
+            )
         fusion = self._fuse_atoms([torch.from_numpy(model.moments.means) for model in models])
         return [rows.cpu() for rows in fusion.assignments]

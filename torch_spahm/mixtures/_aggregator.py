@@ -126,7 +126,7 @@ class MixtureAggregator(Aggregator):
             # A k-means cluster may have no spread at all, which no Gaussian can stand for.
             floor = reg_covar if part.kind == "kmeans" else 0.0
             used.append(scaled.take(part.sizes > 0).with_added_variance(floor))
-        targets = match(used, self.family, self.prior, self.seed, self.num_atoms)
+        targets = match(used, self.family, self.prior, self.seed, num_atoms=self.num_atoms)
         state = pool(used, targets, kind).write() | {
             "counts": torch.cat(targets).bincount(),
             "features": replies[0]["features"],
