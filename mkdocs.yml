@@ -7,6 +7,7 @@ nav:
       - matching.md
       - families.md
       - gaussian-processes.md
+      - gp-refinement.md
       - mixtures.md
       - topics.md
       - hidden-markov-models.md

@@ -37,7 +37,7 @@ class Plan(NamedTuple):
     evaluations: int  # of the bound, in each of the server's searches
 
 
-_FEW_ROUNDS = Plan(2, 1.45, 160)
+_FEW_ROUNDS = Plan(2, 1.45, 80)
 PLANS = {"exact": _FEW_ROUNDS, "personal": _FEW_ROUNDS, "refine": Plan(10, 3.0, 40)}
 
 _NEXT = "_next/"
@@ -179,9 +179,8 @@ def _step(
     box = torch.stack([position - reach * scale, position + reach * scale])
     box[:, :size] = box[:, :size].clamp(*state["_limits"])
     slope = torch.cat([slope, torch.zeros_like(position[size:])])
-    moved = ascend(
-        basis.prior, [position], [evidence], scale, box, slope, int(state["_evaluations"])
-    )
+    budget, last = int(state["_evaluations"]), state["_move"] if state["_refined"] > 1 else None
+    moved = ascend(basis.prior, [position], [evidence], scale, box, slope, budget, last)
     move = position_of(moved) - position
     reach = reach * torch.where(move * state["_move"] < 0, _SHRINK, _GROW)
     return moved, {"_move": move, "_reach": reach.clamp_max(_REACH)}

@@ -19,6 +19,7 @@ _TOLERANCE = 0.05  # nats that a whole step could gain
 _LEAST_EVALUATIONS = 10
 _WORK = 4e10  # of one search, in (inducing points)² × pseudo-observations × evaluations
 _FIRST_STEP, _LONGEST_STEP = 0.1, 0.5
+_STEPS_A_MOVE = 10
 _GROW, _SHRINK = 1.2, 0.7  # the usual 0.5 slows the points down too soon
 
 
@@ -77,6 +78,7 @@ def ascend(
     box: Tensor,
     slope: Tensor | None,
     evaluations: int,
+    last_move: Tensor | None = None,
 ) -> Basis:
     """Raise the collapsed bound on the factors' evidence, from the best of these positions.
 
@@ -85,6 +87,8 @@ def ascend(
         box: The least and the greatest position, (2, P + L·D).
         slope: The gradient of a linear term to add to the bound.
         evaluations: The most evaluations of the bound. A large problem gets fewer.
+        last_move: How far the last such search went. Near the top, long first steps would spend
+            every evaluation on getting back.
     """
     if torch.equal(*box):
         return basis_at(prior, box[0])
@@ -111,6 +115,9 @@ def ascend(
     position = best = max(inside, key=lambda s: evaluate(s)[0]) if len(inside) > 1 else inside[0]
     work = ((len(scale) - size) / prior.width) ** 2 * sum(f.targets.numel() for f in factors)
     highest, steps = -math.inf, Rprop.begin(scale)
+    if last_move is not None:
+        length = (last_move / scale).abs().nan_to_num() / _STEPS_A_MOVE
+        steps = steps._replace(step=length.clamp(_FIRST_STEP / 30, _FIRST_STEP))
     for _ in range(min(evaluations, max(int(_WORK / work), _LEAST_EVALUATIONS))):
         value, gradient = evaluate(position)
         if value > highest:
