@@ -9,6 +9,7 @@ nav:
       - families.md
       - gaussian-processes.md
       - fine-layer.md
+      - gp-refinement.md
       - mixtures.md
       - topics.md
       - hidden-markov-models.md

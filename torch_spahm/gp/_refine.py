@@ -186,9 +186,8 @@ def _step(
     box = torch.stack([position - reach * scale, position + reach * scale])
     box[:, :size] = box[:, :size].clamp(*state["_limits"])
     slope = torch.cat([slope, torch.zeros_like(position[size:])])
-    moved = ascend(
-        basis.prior, [position], [evidence], scale, box, slope, int(state["_evaluations"])
-    )
+    budget, last = int(state["_evaluations"]), state["_move"] if state["_refined"] > 1 else None
+    moved = ascend(basis.prior, [position], [evidence], scale, box, slope, budget, last)
     move = position_of(moved) - position
     reach = reach * torch.where(move * state["_move"] < 0, _SHRINK, _GROW)
     return moved, {"_move": move, "_reach": reach.clamp_max(_REACH)}
