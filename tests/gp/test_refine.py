@@ -52,22 +52,22 @@ class Poisson(likelihoods._OneDimensionalLikelihood):
 
 
 @pytest.mark.parametrize(
-    ("likelihood", "observe", "atol"),
+    ("likelihood", "observe", "rounds"),
     [
-        (likelihoods.BernoulliLikelihood(), lambda y: (y > 2).double(), 0.01),
-        (Poisson(), lambda y: (y - 1).exp().round(), 0.01),
-        # Outliers would have a negative precision, and without it the variances are a little low.
-        (likelihoods.StudentTLikelihood(), lambda y: y, 0.08),
+        (likelihoods.BernoulliLikelihood(), lambda y: (y > 2).double(), 14),
+        (Poisson(), lambda y: (y - 1).exp().round(), 14),
+        # From the prior, every row looks like an outlier, and so pulls weakly at first.
+        (likelihoods.StudentTLikelihood(), lambda y: y, 20),
     ],
     ids=["labels", "counts", "heavy tails"],
 )
-def test_refinement_finds_the_pooled_posterior_for_any_likelihood(likelihood, observe, atol):
+def test_refinement_finds_the_pooled_posterior_for_any_likelihood(likelihood, observe, rounds):
     data = [(x, observe(y)) for x, y in PARTS]
     options = {"data": data, "likelihoods": [likelihood.double()] * 3, "points": POINTS}
-    fused = gp.fuse_models([frozen()] * 3, mode="refine", refinement_rounds=14, **options)
+    fused = gp.fuse_models([frozen()] * 3, mode="refine", refinement_rounds=rounds, **options)
     pooled = best_q(likelihood, *map(torch.cat, zip(*data, strict=True)))
-    assert_close(fused.predict(X).mean, pooled(X).mean, min(atol, 0.03))
-    assert_close(fused.predict(X).variance, pooled(X).variance, atol)
+    assert_close(fused.predict(X).mean, pooled(X).mean, 0.01)
+    assert_close(fused.predict(X).variance, pooled(X).variance, 0.01)
 
 
 def test_a_softmaxs_sites_have_the_gradient_of_its_expected_log_likelihood():
