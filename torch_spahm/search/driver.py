@@ -124,8 +124,8 @@ class Search:
 
     def _evidence(self, state: State) -> float:
         """Return the log joint less Schwarz's price for the priors, which are fitted to L atoms."""
-        count = self.learner.num_prior_parameters
-        count += (self.given.concentration is None) + (self.given.mass is None)
+        if count := self.learner.num_prior_parameters:  # a given family cannot bend to a partition
+            count += (self.given.concentration is None) + (self.given.mass is None)
         return state.log_joint - count / 2 * np.log(len(state.counts))
 
     def _restart(self, best: State) -> tuple[State, bool]:
