@@ -97,7 +97,8 @@ def _repetition(
 def _draw_day(task: Task, trial: Trial, is_made_up: bool) -> Figure:
     """Show the day on which the changes since the day before differ most across the country."""
     dates, change = task.rows.dates(), (task.rows.y - task.rows.previous).numpy()
-    date = pd.Series(change).groupby(dates).std(ddof=0).idxmax()
+    spreads = pd.Series(change).groupby(dates).std(ddof=0)
+    date = spreads.index.to_numpy()[spreads.argmax()]
     rows = task.rows.take(np.flatnonzero(dates == date))
     shown = {"Readings": rows.y.numpy()}
     for name, mode in (("The shared model", "exact"), ("With the fine layer", "fine")):
@@ -106,7 +107,7 @@ def _draw_day(task: Task, trial: Trial, is_made_up: bool) -> Figure:
         )
     trained_on = np.count_nonzero(trial.pooled_rows.dates() == date)
     title = (
-        f"{pd.Timestamp(str(round(float(date)))):%Y-%m-%d}{', simulated' * is_made_up}: "
+        f"{pd.Timestamp(str(round(date))):%Y-%m-%d}{', simulated' * is_made_up}: "
         f"{len(rows):,} stations, of which {trained_on:,} were trained on"
     )
     return plot_day(rows.x[:, PLACE].numpy(), rows.previous.numpy(), shown, title)
