@@ -25,6 +25,7 @@ LOCAL_POINTS = {"housing": 40, "heart": 20}
 TUNING_ROUNDS = 4
 
 
+@torch.no_grad()
 def score_model(model, task):
     noise = None if task.classify else model.likelihood.noise
     return sites.scores(model(task.test[0]), noise, task.test[1])
