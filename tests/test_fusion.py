@@ -16,6 +16,7 @@ from tests.pretend_gpu import PretendGPU
 from tests.search.states import random_problem
 from torch_spahm import BetaBernoulli, ConvergenceWarning, Gaussian, InputError, fuse
 from torch_spahm.families import NormalInverseWishart
+from torch_spahm.search.confidence import SHIFT, SLOPE
 from torch_spahm.search.state import State
 
 FIXED = {
@@ -225,19 +226,17 @@ def test_a_number_of_atoms_that_cannot_be_met_is_refused(count, reason):
         fuse([[[0]], [[0], [1]]], num_atoms=count)
 
 
-def test_confidence_is_the_posterior_given_the_other_clients():
+def test_confidence_is_the_scaled_posterior_given_the_other_clients():
     local_atoms = [[[0.0], [3.0]], [[0.2], [3.2]], [[0.1]], [[1.4]]]
     fusion = fuse(local_atoms, **FIXED)
     others = [own.numpy() for own in fusion.assignments[:3]]
     choices = list(oracles.every_assignment(1, sorted(set(np.concatenate(others)))))
     odds = np.exp([oracles.log_joint(local_atoms, [*others, own], **FIXED) for own in choices])
-    assert fusion.confidence[3].item() == pytest.approx(odds.max() / odds.sum())
+    log_odds = np.log(odds.max() / (odds.sum() - odds.max()))
+    assert fusion.confidence[3].logit().item() == pytest.approx(SLOPE * log_odds + SHIFT)
     assert fusion.confidence[3] < 0.9
 
 
-@pytest.mark.xfail(
-    strict=True, reason="doubtful matches are overconfident, as the others are taken as known"
-)
 def test_confidence_is_calibrated():
     pairs = [stated_and_right(simulated(60, 30, 6, 3, seed=seed)) for seed in range(3)]
     stated, right = map(np.concatenate, zip(*pairs, strict=True))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from torch_spahm._moments import sum_by_label
@@ -12,13 +13,15 @@ from torch_spahm.families import Family
 from torch_spahm.families.base import Learner
 from torch_spahm.prior import BetaBernoulli, BlockPrior
 from torch_spahm.search import place
-from torch_spahm.search.assignment import confidence
 from torch_spahm.search.candidates import Options
 from torch_spahm.search.clients import Clients, Floats, Indices, select, send, take
+from torch_spahm.search.confidence import confidence
 from torch_spahm.search.driver import Search
 from torch_spahm.search.order import canonical_order
 from torch_spahm.search.screening import Roles, screen
 from torch_spahm.search.state import State, open_blocks
+
+_THREAD_POOLS = ThreadpoolController()  # finding them takes longer than a small search
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,10 @@ def find_matching(
     rows, clients, ranks = canonical_order(atoms, Clients(sizes))
     table = take(atoms, rows)
     warm_labels = None if warm_labels is None else warm_labels[rows]
-    found = _match_sorted(table, clients, ranks, len(sizes) - len(clients), settings, warm_labels)
+    num_empty = len(sizes) - len(clients)
+    # NumPy's matrices are small here, and its idle threads would spin on the cores of torch's.
+    with _THREAD_POOLS.select(internal_api="openblas").limit(limits=1):
+        found = _match_sorted(table, clients, ranks, num_empty, settings, warm_labels)
 
     counts = np.bincount(found.labels)
     first = np.unique(found.labels, return_index=True)[1]

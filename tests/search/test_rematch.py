@@ -10,8 +10,9 @@ from tests import oracles
 from tests.search.states import FAMILY, assignments_of, moved, options_of, random_problem, state_of
 from torch_spahm import fuse
 from torch_spahm.search import nearest
-from torch_spahm.search.assignment import assign, marginals
+from torch_spahm.search.assignment import assign
 from torch_spahm.search.candidates import Candidates
+from torch_spahm.search.confidence import marginals
 from torch_spahm.search.moves import rematch
 
 

@@ -124,18 +124,12 @@ class GaussianLikelihood(Likelihood):
         precision = 1 / (doubts + 1)
         linear, device = centres * precision, self.working_device
         constant = bonus - (centres * linear - np.log(precision)).sum(1) / 2
-        coefficients = torch.from_numpy(np.column_stack([constant, linear, precision / -2])).to(
-            device
-        )
+        terms = torch.from_numpy(np.vstack([constant, linear.T, precision.T / -2])).to(device)
+        offset, slope, curvature = terms.split([1, *2 * [centres.shape[1]]])
 
         def rank(rows: Indices) -> Tensor:
-            points = self.spread.whitening.apply(
-                self.table.centred(torch.from_numpy(rows).to(device))
-            )
-            return (
-                torch.cat([torch.ones_like(points[:, :1]), points, points * points], 1)
-                @ coefficients.T
-            )
+            points = self._on_device(rows)
+            return torch.addmm(offset, points, slope).addmm_(points.square_(), curvature)
 
         return rank
 
@@ -228,6 +222,13 @@ class GaussianLikelihood(Likelihood):
 
     def _statistics(self, rows: Indices, stretches: Floats) -> Tensor:
         return torch.from_numpy(kernels.statistics(self._model, rows, stretches))
+
+    def _on_device(self, rows: Indices) -> Tensor:
+        """Return whitened atoms, (n, D). A GPU whitens its own copy, so that none is uploaded."""
+        if self.table.atoms.is_cpu:
+            return torch.from_numpy(self._points.take(rows, axis=0))
+        centred = self.table.centred(torch.from_numpy(rows).to(self.working_device))
+        return self.spread.whitening.apply(centred)
 
     def _posterior(self, blocks: Tensor) -> tuple[Floats, Floats]:
         """Return the mean and the variance of each block's global atom, both (L, D)."""

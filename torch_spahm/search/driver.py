@@ -87,7 +87,8 @@ class Search:
         if pilot is not clients:
             likelihood, order = state.likelihood.first(clients.num_atoms), np.arange(size, occupied)
             state, sweep.width = place(clients, likelihood, state.prior, order, state, sweep.width)
-            state, converged = state.fitted(self.given), False
+            # The first fit is biased by the tails that newcomers are allowed. A sweep costs more.
+            state, converged = state.fitted(self.given).refit(self.given), False
         return (state, True) if converged else self.climb(state)
 
     def _sparse(self) -> tuple[State, bool]:

@@ -10,7 +10,7 @@ from torch_spahm.search.clients import Floats, Indices, take
 from torch_spahm.search.state import State, open_blocks
 from torch_spahm.search.transfer import Proposals
 
-_SPLIT_SLACK = 10.0  # the nats that a step of two-means and new noise scales may still win
+_SLACK = 10.0  # the nats that a first estimate may be short by, as noise scales and means adapt
 _FORCE = 1e9  # outweighs any gain, and leaves its differences a few digits
 
 
@@ -34,13 +34,14 @@ def rematch(state: State, options: Options, keep_count: bool = False) -> Proposa
 def merge(state: State, options: Options) -> Proposals:
     """Pour each block into the free block that any of its atoms likes best.
 
-    An atom whose client is in both stays behind.
+    An atom whose client is in both stays behind. A target that even the keenest atom plainly
+    shuns is left out, since the whole block is surer of where it lies than any one atom.
     """
     favourites, gains = _best_free(options)
     keenest = _argmax_by_label(gains, state.labels, len(state.counts))[state.labels]
     targets = favourites[keenest]
     holders = find_holders(state.clients.offsets, state.labels, targets[:, None].copy())
-    rows = np.flatnonzero((holders[:, 0] < 0) & (gains[keenest] > -np.inf))
+    rows = np.flatnonzero((holders[:, 0] < 0) & (gains[keenest] > -_SLACK))
     return Proposals.by_block(state, rows, targets[rows])
 
 
@@ -85,7 +86,7 @@ def split(state: State, options: Options, every: bool = False) -> Proposals:
     sides = sum_by_label(state.statistics, halves, 2 * count)
     if not every:
         scores = state.score(sides, np.bincount(halves, minlength=2 * count)).reshape(-1, 2).sum(1)
-        hopeful = (scores > state.scores - _SPLIT_SLACK)[labels]
+        hopeful = (scores > state.scores - _SLACK)[labels]
         rows, labels = rows[hopeful], labels[hopeful]
     fit = gains(sides, np.column_stack([2 * labels, 2 * labels + 1]))
     rows = rows[

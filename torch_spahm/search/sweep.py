@@ -8,7 +8,7 @@ from torch_spahm.search.candidates import USUAL_WIDTH, Candidates, Options, next
 from torch_spahm.search.state import State
 from torch_spahm.search.transfer import transfer
 
-_NEGLIGIBLE_RISE = 1e-3  # nats an atom, times the root of its width, which is how gains spread
+_NEGLIGIBLE_RISE = 2e-3  # nats an atom, times the root of its width, which is how gains spread
 _ROUNDS = 3
 _LARGEST_DISSOLVED = 12  # a larger block is worth giving up only for a twin, which a merge finds
 
