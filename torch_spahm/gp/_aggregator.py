@@ -17,7 +17,7 @@ from torch_spahm.gp._agreement import common_description
 from torch_spahm.gp._factors import median, widened
 from torch_spahm.gp._fine import rounds as fine
 from torch_spahm.gp._fused import ABOUT, FusedGP, check_prior, prior_of, read_fused, write_fused
-from torch_spahm.gp._match import Matched, Search, kernel_family
+from torch_spahm.gp._match import Matched, Search, kernel_family, paper_family
 from torch_spahm.gp._messages import (
     EXACT_MODES,
     GRADIENT,
@@ -269,7 +269,8 @@ class GPAggregator(Aggregator):
         noises = [upload["noise"] for upload in uploads if "noise" in upload]
         noise = torch.stack(noises).mean(0) if noises else None
         if self.mode == "paper":
-            matched = self._matched(uploads, prior, None)
+            family = paper_family(torch.cat([upload["atoms"] for upload in uploads]))
+            matched = self._matched(uploads, prior, family)
             points = matched.atoms[:, : prior.width]
             state = write_prior(prior, points, noise) | {"atoms": matched.atoms}
         else:
@@ -305,7 +306,7 @@ class GPAggregator(Aggregator):
         moves = len(points) < len(own) and not self.refinement_rounds  # refinement does it better
         return matched, search.basis(basis) if moves and search.moves else basis
 
-    def _matched(self, uploads: Sequence[Arrays], prior: Prior, family: Family | None) -> Matched:
+    def _matched(self, uploads: Sequence[Arrays], prior: Prior, family: Family) -> Matched:
         atoms = [upload["atoms"] for upload in uploads]
         holders = [u.get("counts", torch.ones_like(u["atoms"][:, 0])).double() for u in uploads]
         # A site whose inputs lie apart from the others' shares no point, and that is no fault.

@@ -189,7 +189,9 @@ class GPClient:
         prior = posterior.basis.prior.at(request["basis"])
         points = torch.cat([posterior.basis.points, request["spare_points"]])
         reply = write_sums(row_sums(Basis(prior, points), x, y, precision))
-        gradient = row_gradient(posterior, x, y, precision)[: len(request["basis"])]
+        gradient = torch.zeros_like(request["basis"])
+        if request["step"] > 0:  # the server's first step is too long for a tangent
+            gradient = row_gradient(posterior, x, y, precision)[: len(gradient)]
         reply |= {"points": points, "gradient": gradient}
         reply |= {"basis": request["basis"], "step": request["step"]}
         if noise is None:

@@ -14,6 +14,11 @@ from torch_spahm.gp._sums import Sums, total
 
 _STACK = 256
 _NEGLIGIBLE = 1e-14
+_MOST_CLIENTS = 64
+_DRAWS = 400
+# Of Scott's rule. On four simulated federations, 0.5 left one's intervals far too narrow and 1
+# made the others' too wide. NOAA's are calibrated at either.
+_BANDWIDTH = 0.7
 
 
 @dataclass(frozen=True)
@@ -102,28 +107,36 @@ def widened(posterior: Posterior, factors: Sequence[Factor]) -> Posterior:
 
     A client with few points fits to them whatever lies between them too. If P projects v onto
     what its points can express, and its rows have the Gram matrix G, that adds P·G·(I − P)·v to
-    its sums. Clients with like points make the same mistake. G is taken to be the clients' mean,
-    which is right as far as their rows overlap, and the error is counted only that far.
+    its sums. Clients with like points make the same mistake. The rows are unknown, so G is that of
+    draws from around the client's points, with as much precision as its factor has.
     """
     basis, eye = posterior.basis, eye_like(posterior.root)
-    inverse = solve_lower(posterior.root, eye)
-    gram = (inverse.mT @ inverse - eye) / len(factors)
-    whole, kept = torch.zeros_like(gram), torch.zeros_like(gram)
-    apart = torch.zeros_like(gram[..., :1, :1])
-    for factor in factors:
+    whole, kept = torch.zeros_like(posterior.root), torch.zeros_like(posterior.root)
+    sample, random = factors[:: -(-len(factors) // _MOST_CLIENTS)], torch.Generator().manual_seed(0)
+    for factor in sample:
         own = Basis(basis.prior, factor.points)
-        features = basis.features(factor.points)
-        design = features @ factor.root
-        apart += (design.mT @ design).square().sum((-2, -1), keepdim=True)
-        span = solve_lower(own.lower, features.mT)  # P = spanᵀ·span
-        seen = span @ gram
+        span = solve_lower(own.lower, basis.features(factor.points).mT)  # P = spanᵀ·span
+        rows = _around(factor.points, random)
+        features = basis.features(rows)
+        precision = _squares(factor.root.mT @ own.lower) / _squares(own.features(rows))
+        seen = len(factors) / len(sample) * precision * (span @ features) @ features.mT
         whole += span.mT @ seen
         kept += span.mT @ (seen @ span.mT @ span)
-    together = (len(factors) * gram).square().sum((-2, -1), keepdim=True)
-    overlap = (1 - apart / together.clamp_min(1e-300)).clamp_min(0)
-    error = overlap * torch.linalg.solve(eye + kept, whole - kept)
+    error = torch.linalg.solve(eye + kept, whole - kept)
     root = cholesky(posterior.root @ posterior.root.mT + error @ error.mT)
     return Posterior(basis, posterior.mean, root)
+
+
+def _around(points: Tensor, random: torch.Generator) -> Tensor:
+    """Draw rows, (..., N, D), from a kernel density estimate of points, (..., M, D)."""
+    count, width = points.shape[-2:]
+    centres, offsets = torch.randint(count, (2, max(_DRAWS, 2 * count)), generator=random)
+    spread = points[..., offsets, :] - points.mean(-2, keepdim=True)
+    return points[..., centres, :] + _BANDWIDTH * count ** (-1 / (width + 4)) * spread
+
+
+def _squares(matrix: Tensor) -> Tensor:
+    return matrix.square().sum((-2, -1), keepdim=True).clamp_min(1e-300)
 
 
 def merged(basis: Basis, factors: Sequence[Factor]) -> Factor:

@@ -1,5 +1,6 @@
 """The first round on the server: from the clients' points and factors to one sparse GP."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -66,6 +67,19 @@ def kernel_family(prior: Prior, atoms: Tensor) -> Family:
     values = prior.variance(points).mean(-1).reshape(-1) + atoms[:, prior.width :].var(0, False)
     variance = torch.cat([(_COPY_NOISE * lengthscales(prior, points)) ** 2, values])
     return Gaussian(noise_variance=torch.where(variance > 0, variance, 1.0))
+
+
+def paper_family(atoms: Tensor) -> Family:
+    """Return the paper's model: the same Gaussian noise for all copies, and independent columns.
+
+    Heavy tails or correlation would let it average points that lie far apart.
+    """
+    variance = atoms.var(0, correction=0)
+    return Gaussian(
+        prior_variance=variance.where(variance > 0, 1.0),
+        degrees_of_freedom=math.inf,
+        client_degrees_of_freedom=math.inf,
+    )
 
 
 class Search(NamedTuple):

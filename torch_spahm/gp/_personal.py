@@ -43,11 +43,18 @@ class PersonalGP(Predictor):
 
     @classmethod
     def fit(
-        cls, shared: FusedGP, x: Any, y: Any, *, num_inducing: int = 100, seed: int = 0
+        cls,
+        shared: FusedGP,
+        x: Any,
+        y: Any,
+        *,
+        num_inducing: int = 100,
+        seed: int = 0,
+        max_iterations: int = 300,
     ) -> "PersonalGP":
         """Fit the correction to one client's inputs (N, D) and targets, (N,) or (N, T).
 
-        `num_inducing` and `seed` are those of `fit_sparse_gp`. Nothing is sent anywhere.
+        The options are those of `fit_sparse_gp`. Nothing is sent anywhere.
         """
         if not isinstance(shared, FusedGP):
             raise InputError(
@@ -59,7 +66,8 @@ class PersonalGP(Predictor):
         x, y = x.to(shared.noise.device), y.to(shared.noise.device)
         corrections = []
         for residual in (y - shared._mean_at(x)).reshape(-1, len(x)):
-            view = open_model(fit_sparse_gp(x, residual, num_inducing, seed))
+            model = fit_sparse_gp(x, residual, num_inducing, seed, max_iterations=max_iterations)
+            view = open_model(model)
             own = view.posterior()
             corrections.append(FusedGP(own.moved(own.basis.points), view.noise))
         centred = x - x.mean(0)

@@ -44,7 +44,7 @@ class Plan(NamedTuple):
     evaluations: int  # of the bound, in each of the server's searches
 
 
-_FEW_ROUNDS = Plan(2, 1.45, 160)
+_FEW_ROUNDS = Plan(2, 1.45, 80)
 PLANS = {**dict.fromkeys(EXACT_MODES, _FEW_ROUNDS), "refine": Plan(10, 3.0, 40)}
 
 _NEXT = "_next/"
@@ -159,21 +159,21 @@ def take_factors(
 def _damp(state: Arrays, current: Posterior, factors: list[Factor]) -> tuple[Arrays, list[Factor]]:
     """Mix the factors with the evidence so far, since they are only right near the `current` q.
 
-    Their share is halved if the mean turns back, and until it moves by under a prior deviation.
+    Their share is halved until the mean moves by under a prior deviation. If the mean turns back,
+    the next round starts from half the share.
     """
     last = Factor(*(state[f"_factor/{name}"] for name in _FACTOR))
     basis, probes, share = current.basis, state["_candidates"], state["_share"]
     before, deviation = current.mean_at(probes), basis.prior.variance(probes).sqrt()
     for attempt in range(_HALVINGS):
-        mixed = [*(factor.weighted(share) for factor in factors), last.weighted(1 - share)]
+        part = share * _SHRINK**attempt
+        mixed = [*(factor.weighted(part) for factor in factors), last.weighted(1 - part)]
         shift = (condition(basis, mixed)[0].mean_at(probes) - before) / deviation.clamp_min(1e-150)
-        turns_back = (
-            attempt == 0 and (shift * state["_shift"]).sum() < -state["_shift"].square().sum() / 2
-        )
-        if shift.square().mean() < 1 and not turns_back:
+        if shift.square().mean() < 1:
             break
-        share = share * _SHRINK
-    return {**state, "_shift": shift, "_share": (share * _GROW).clamp_max(_DAMPING)}, mixed
+    turns_back = (shift * state["_shift"]).sum() < -state["_shift"].square().sum() / 2
+    share = (share * torch.where(turns_back, _SHRINK, _GROW)).clamp_max(_DAMPING)
+    return {**state, "_shift": shift, "_share": share}, mixed
 
 
 def _step(

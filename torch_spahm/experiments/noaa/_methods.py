@@ -25,6 +25,7 @@ from torch_spahm.gp._points import most_informative
 
 LOCAL_POINTS = 50
 _KMEANS_ROWS = 30_000
+_PERSONAL_ITERATIONS = 30  # the fine layer does the work, and 300 score the same
 
 
 @dataclass
@@ -130,7 +131,8 @@ def _personal(trial: Trial) -> Fitted:
     run = trial.matched("fine")
     shared = gp.FusedGP.from_arrays(run.arrays)
     states = track(trial.split.train, "Fitting each state's correction", trial.progress)
-    own = (gp.PersonalGP.fit(shared, rows.x, rows.y, seed=trial.seed) for rows in states)
+    fit = partial(gp.PersonalGP.fit, seed=trial.seed, max_iterations=_PERSONAL_ITERATIONS)
+    own = (fit(shared, rows.x, rows.y) for rows in states)
     return Fitted([*map(_predictor, own)], run.costs)
 
 
