@@ -57,7 +57,7 @@ def class_means(name: str, clients: int, fewest: int, most: int, *, seed: int = 
 
 def real_atoms(name: str) -> list[np.ndarray]:
     """Read what real models sent: `atoms`, (N, D), and `sizes`, (J,), in the data folder."""
-    file = np.load(_data_folder() / "atoms" / f"{name}.npz")
+    file = np.load(data_folder() / "atoms" / f"{name}.npz")
     return np.split(file["atoms"].astype(float), file["sizes"].cumsum()[:-1])
 
 
@@ -67,7 +67,7 @@ def standardised(local_atoms: list[np.ndarray]) -> list[np.ndarray]:
     return [(atoms - everyone.mean(0)) / scale for atoms in local_atoms]
 
 
-def _data_folder() -> Path:
+def data_folder() -> Path:
     if "TORCH_SPAHM_DATA" not in os.environ:
         raise SystemExit("Set TORCH_SPAHM_DATA to the folder that holds the real data.")
     return Path(os.environ["TORCH_SPAHM_DATA"])
@@ -76,13 +76,13 @@ def _data_folder() -> Path:
 @cache
 def _labelled_rows(name: str) -> tuple[np.ndarray, np.ndarray]:
     if name == "mnist":
-        file = np.load(_data_folder() / "mnist.npz")
+        file = np.load(data_folder() / "mnist.npz")
         return file["x_test"].reshape(-1, 784) / 255, file["y_test"]
     if name == "poses":
-        table = pd.concat(map(pd.read_csv, sorted(_data_folder().glob("mocap6/*_*.csv"))))
+        table = pd.concat(map(pd.read_csv, sorted(data_folder().glob("mocap6/*_*.csv"))))
         return table.iloc[:, :12].to_numpy(), table["label"].to_numpy()
     if name == "voices":
-        table = pd.read_csv(_data_folder() / "sites" / "parkinsons.csv.gz")
+        table = pd.read_csv(data_folder() / "sites" / "parkinsons.csv.gz")
         return table.iloc[:, -16:].to_numpy(), table["subject"].to_numpy()
     return getattr(datasets, f"load_{name}")(return_X_y=True)
 
