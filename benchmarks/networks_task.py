@@ -96,7 +96,10 @@ def train(model: nn.Module, rows: Rows, epochs: int, rate: float = 3e-3) -> nn.M
 
 def average(models: Sequence[nn.Module], task: Task) -> nn.Module:
     """Average the parameters place by place, weighing each client by its rows, as FedAvg does."""
-    shares, states = task.class_counts.sum(1) / len(task.pooled[1]), [m.state_dict() for m in models]
+    shares, states = (
+        task.class_counts.sum(1) / len(task.pooled[1]),
+        [m.state_dict() for m in models],
+    )
     mean = copy.deepcopy(models[0])
     mean.load_state_dict(
         {k: sum(w * own[k] for w, own in zip(shares, states, strict=True)) for k in states[0]}

@@ -13,7 +13,7 @@ from sklearn.mixture import GaussianMixture
 
 from tests.gp import models as m
 from tests.hmm.chains import CORNERS, gaussian_hmm
-from torch_spahm import Gaussian, gp, hmm, mixtures, topics
+from torch_spahm import Gaussian, gp, hmm, mixtures, nn, topics
 
 HELD = [[0, 1, 2], [2, 0, 1], [3, 1]]  # only the last client has atom 3
 CENTRES = np.array([[0.0, 0], [8, 0], [0, 8], [8, 8]])
@@ -83,6 +83,34 @@ def hmm_clients():
     return [hmm.HMMClient(gaussian_hmm(CORNERS[h], frames=100 + j)) for j, h in enumerate(HELD)]
 
 
+@cache
+def network_clients():
+    random = torch.Generator().manual_seed(0)
+    first, last = torch.randn(2, 4, 4, generator=random, dtype=torch.float64)
+    clients = []
+    for held in HELD:
+        layers = torch.nn.Linear(2, len(held)), torch.nn.ReLU(), torch.nn.Linear(len(held), 4)
+        model = torch.nn.Sequential(*layers).double()
+        ring = torch.tensor(CENTRES - 4)[held] + first[held, :2] / 9
+        model.load_state_dict(
+            {
+                "0.weight": ring,
+                "0.bias": first[held, 2],
+                "2.weight": last[:, held],
+                "2.bias": last[0],
+            }
+        )
+        x = torch.randn(40, 2, generator=random, dtype=torch.float64)
+        clients.append(nn.NetworkClient(model, x, (x > 0).long() @ torch.tensor([1, 2])))
+    return clients
+
+
+def network(name, rounds):
+    aggregator = partial(nn.NetworkAggregator, refinement_rounds=rounds)
+    outputs = torch.no_grad()(lambda model: model(torch.tensor(CENTRES - 3)).numpy())
+    return Kind(name, aggregator, network_clients, nn.FusedNetwork, outputs)
+
+
 def mixture(name, estimator, rounds):
     aggregator = partial(mixtures.MixtureAggregator, rounds, tol=0)
     clients = partial(mixture_clients, estimator)
@@ -107,5 +135,7 @@ KINDS = [
     mixture("k-means", KMeans, 0),
     mixture("gaussian-mixture", GaussianMixture, 2),
     Kind("lda", topics.LDAAggregator, lda_clients, topics.FusedLDA, topic_shares),
+    network("network", 0),
+    network("network-sums", 2),
     Kind("hmm", hmm.HMMAggregator, hmm_clients, hmm.FusedHMM, lambda h: h.score(CORNERS)),
 ]

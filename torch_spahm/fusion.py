@@ -213,7 +213,9 @@ def _fuse(
     max_iterations: int = _MAX_ITERATIONS,
     num_atoms: int | None = None,
     restarts: int = 0,
+    labels: Tensor | None = None,
 ) -> Fusion:
+    """`labels`, (N,) with -1 for none, are a warm start for atoms in new coordinates."""
     from torch_spahm._matching import Settings, find_matching  # numba is slow to import
 
     family = _option("family", family, Family) or Gaussian()
@@ -233,7 +235,9 @@ def _fuse(
         return _empty_fusion(atoms.to(dtype), len(sizes), family, prior)
 
     _inputs.check_support(family, atoms, clients)
-    warm_labels = None if warm_start is None else warm_start._match(atoms, sizes)
+    warm_labels = None if labels is None else to_host(labels)
+    if warm_start is not None:
+        warm_labels = warm_start._match(atoms, sizes)
     settings = Settings(family, prior, seed, max_iterations, restarts, num_atoms)
     found = find_matching(atoms, sizes, settings, warm_labels)
     counts = np.bincount(found.labels)

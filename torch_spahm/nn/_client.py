@@ -1,0 +1,204 @@
+"""The client's half."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_spahm._arrays import as_tensors
+from torch_spahm._checks import convert_array
+from torch_spahm.aggregation import MATCH, Arrays
+from torch_spahm.errors import InputError
+from torch_spahm.nn import _head
+from torch_spahm.nn._aggregator import shifted
+from torch_spahm.nn._fused import FusedNetwork
+from torch_spahm.nn._fusing import slice_layers
+from torch_spahm.nn._modules import build_module, require_same
+from torch_spahm.nn._probes import draw, fingerprints
+from torch_spahm.nn._structure import Layers, Structure
+from torch_spahm.nn._trace import trace
+from torch_spahm.nn._weights import find_input_shape, read_layers, write_layers
+
+_BATCH = 256
+
+
+class NetworkClient:
+    """Answers a `NetworkAggregator` for one module, which it never changes.
+
+    It remembers nothing between messages, so a new one can be made for each.
+
+    Args:
+        model: Maps one tensor to one tensor.
+        x: The inputs of its rows, (N, ...). Sums need them, and they make its slices better.
+        y: Their classes, (N,) integers, or their targets, (N, C) floats.
+        class_counts: (C,) its rows of each class, or one number of rows. By default, those of `y`.
+        train: Trains a module in place. Before each match it is called on a copy of `model`, or
+            on this client's slice once there is a fused network.
+        shared: Names of submodules, before the first fused layer or after the last, that are the
+            same on every client. One that is frozen need not be named.
+        input_shape: Of one input to the first fused layer. By default it is that of `x`, or else
+            a square with which the layers fit together.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        x: Any = None,
+        y: Any = None,
+        class_counts: Any = None,
+        *,
+        train: Callable[[nn.Module], Any] | None = None,
+        shared: Collection[str] = (),
+        input_shape: Sequence[int] | None = None,
+    ) -> None:
+        self._model, self._train = model, train
+        traced = trace(model, [shared] if isinstance(shared, str) else shared)
+        self._structure = structure = traced.structure
+        self._layers = read_layers(structure, write_layers(traced.layers))
+        self._last = structure.steps[structure.last].name
+        self._first = next(iter(structure.layers.values())).name
+        self._like = traced.layers[self._last].weight
+        self._x, self._y = (v if v is None else _read(v, name) for v, name in ((x, "x"), (y, "y")))
+        if self._y is not None and (self._x is None or len(self._x) != len(self._y)):
+            raise InputError(f"x: expected a row for each of the {len(self._y)} in y.")
+        if self._x is not None and len(self._x) and input_shape is None:
+            input_shape = next(self._inputs(copy.deepcopy(model), self._first)).shape[1:]
+        self._shape = find_input_shape(structure, self._layers, input_shape)
+        self._counts = self._count(class_counts)
+
+    def reply(self, stage: str, shared: Arrays) -> Arrays:
+        """Answer the server's request for `stage`."""
+        if stage == MATCH:
+            return self._upload(shared)
+        if stage not in (_head.SUMS, _head.LOSSES):
+            raise InputError(
+                f"Expected a request from a NetworkAggregator, got the stage {stage!r}. "
+                "Give the server's strategy aggregator=NetworkAggregator()."
+            )
+        if self._y is None:
+            raise InputError("refinement_rounds needs rows. Pass x and y to NetworkClient.")
+        y = _head.read_targets(self._y, self._structure, len(self._like)).to(self._like.device)
+        model = self.predictor(shared)
+        head = _head.head_of(model.get_submodule(self._last))
+        batches = zip(self._inputs(model, self._last), y.split(_BATCH), strict=False)
+        if stage == _head.SUMS:
+            return _head.sum_moments(batches, head, is_classifier=not y.is_floating_point())
+        return _head.sum_losses(batches, head, shared["merged_head"].to(head))
+
+    def predictor(self, result: Arrays) -> nn.Module:
+        """Build the fused network from the server's result, in this client's own class."""
+        return FusedNetwork.from_arrays(result, like=self._model).model
+
+    def units(self, result: Arrays) -> dict[str, Tensor]:
+        """Say which unit of each fused layer each of this client's became, or -1 if it was dead.
+
+        Returns:
+            One (n,) tensor for each hidden layer, by name. They number the last upload's units.
+        """
+        if "assignment" not in result:
+            raise InputError("Expected a result that this client's latest upload is in.")
+        widths = FusedNetwork.from_arrays(result).widths
+        parts = torch.as_tensor(result["assignment"]).split(self._structure.widths(self._layers))
+        starts = accumulate(widths.values(), initial=0)
+        return {
+            n: shifted(own, -start) for n, own, start in zip(widths, parts, starts, strict=False)
+        }
+
+    def slice(self, result: Arrays) -> nn.Module:
+        """Return the fused network narrowed to this client's units, at its own widths."""
+        if not self._fits_in(result := as_tensors(result)):
+            raise InputError("This client is wider than the fused network, so it has no slice.")
+        return build_module(self._structure, self._slice(result)[0], self._model)
+
+    def _fits_in(self, result: Arrays) -> bool:
+        """A client that joins late may be wider than the fused network."""
+        require_same(self._structure, Structure.read(result))
+        widths = FusedNetwork.from_arrays(result).widths.values()
+        return all(map(int.__le__, self._structure.widths(self._layers), widths))
+
+    def _slice(self, result: Arrays) -> tuple[Layers, Tensor]:
+        """Also return the fused row, (n,), of each of the slice's units."""
+        structure = self._structure
+        fused = read_layers(structure, result, self._layers[self._last].weight)
+        sizes, widths = structure.widths(self._layers), structure.widths(fused)
+        if "assignment" in result:
+            held = list(self.units(result).values())
+        else:
+            held = [torch.full((size,), -1) for size in sizes]
+        probes = draw(structure, [fused], self._shape, torch.Generator().manual_seed(0))
+        if self._x is not None and len(self._x):
+            # Its own rows are what the slice will train on. The rest keep the other clients' part.
+            some = self._x[:: -(-len(self._x) // len(probes))]
+            own = torch.cat([*self._inputs(copy.deepcopy(self._model), self._first, some)])
+            probes = torch.cat([own.to(probes), probes[: max(len(probes) - len(own), len(own))]])
+        layers, chosen = slice_layers(structure, fused, probes, held)
+        rows = [own + sum(widths[:g]) for g, own in enumerate(chosen)]
+        return layers, torch.cat(rows).cpu()
+
+    def _upload(self, shared: Arrays) -> Arrays:
+        structure, layers = self._structure, self._layers
+        earlier = torch.full((sum(structure.widths(layers)),), -1)
+        if self._train is not None:
+            if "structure" in shared and self._fits_in(shared):
+                layers, rows = self._slice(shared)
+                earlier = shared["atom_ids"].cpu()[rows]
+            model = build_module(structure, layers, self._model)
+            with torch.enable_grad():
+                self._train(model.train())
+            trained = {name: model.get_submodule(name) for name in layers}
+            layers = read_layers(structure, write_layers(trained))
+        return {
+            **structure.write(),
+            **write_layers(layers),
+            "atoms": fingerprints(structure, layers, self._shape),
+            "earlier": earlier,
+            "input_shape": torch.tensor(self._shape),
+            "class_counts": torch.ones(len(self._like)) if self._counts is None else self._counts,
+            "counted": torch.tensor(self._counts is not None),
+        }
+
+    def _count(self, given: Any) -> Tensor | None:
+        outputs, y = len(self._like), self._y
+        if given is None and y is None:
+            return None
+        if given is None and y is not None:
+            given = len(y)
+            if not y.is_floating_point():
+                given = _head.read_labels(y, outputs).cpu().bincount(minlength=max(outputs, 2))
+        counts = _read(given, "class_counts").double().cpu()
+        counts = counts.sum() if outputs == 1 and counts.shape == (2,) else counts
+        if counts.shape not in [(), (outputs,)] or (counts < 0).any():
+            raise InputError(
+                f"class_counts: expected {outputs} numbers of rows, one for each output, or one "
+                f"for all; got {counts.tolist()}. With bincount, pass minlength={outputs}."
+            )
+        return counts.expand(outputs).clone()
+
+    def _inputs(self, model: nn.Module, name: str, x: Tensor | None = None) -> Iterator[Tensor]:
+        """Yield what a layer reads, a batch of rows at a time. `model` is not the user's own."""
+        seen: list[Tensor] = []
+        model.get_submodule(name).register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+        rows = self._x if x is None else x
+        assert rows is not None
+        for batch in rows.split(_BATCH) if len(rows) else ():
+            like = self._like if batch.is_floating_point() else self._like.device
+            try:
+                with torch.no_grad():
+                    model.eval()(batch.to(like))
+            except (RuntimeError, ValueError, IndexError) as error:
+                raise InputError(f"x: the network cannot read these rows: {error}") from error
+            yield seen.pop()
+
+
+def _read(values: Any, name: str) -> Tensor:
+    values = values.to_numpy(copy=True) if hasattr(values, "to_numpy") else values
+    tensor = convert_array(values, name, torch.as_tensor, "an array of numbers ({}).").detach()
+    if not tensor.isfinite().all():
+        place = (~tensor.isfinite()).nonzero()[0].tolist()
+        raise InputError(f"{name}: expected finite numbers, got NaN or infinity at {place}.")
+    if not tensor.ndim and name != "class_counts":
+        raise InputError(f"{name}: expected rows, got one number.")
+    return tensor

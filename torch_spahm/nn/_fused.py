@@ -1,0 +1,40 @@
+"""The fused network."""
+
+from functools import cached_property
+
+from torch import nn
+
+from torch_spahm._rounds.result import require_result
+from torch_spahm.aggregation import Arrays, Fused
+from torch_spahm.nn._modules import build_module
+from torch_spahm.nn._structure import Structure
+from torch_spahm.nn._weights import read_layers
+
+
+class FusedNetwork(Fused):
+    """A working module, and where its units came from.
+
+    `from_arrays` and `load` take ``like=``, a module of the clients' class and of any widths.
+
+    Attributes:
+        widths: Each hidden layer's, by name. Layers that a residual connection ties go by the
+            first one's name.
+        counts: (L,) how many clients hold each fused unit, one layer after another.
+        assignments: One (n_j,) tensor a client, for all its layers in turn: rows of `counts`, or
+            -1 for a dead unit.
+    """
+
+    _KIND = "fused-network"
+
+    def __init__(self, arrays: Arrays, like: nn.Module | None = None) -> None:
+        require_result(arrays, {"structure", "counts"}, "a NetworkAggregator")
+        super().__init__({name: value for name, value in arrays.items() if name != "assignment"})
+        self._structure, self._like = Structure.read(arrays), like
+        self._layers = read_layers(self._structure, arrays)
+        names = (step.name for step in self._structure.heads)
+        self.widths = dict(zip(names, self._structure.widths(self._layers), strict=True))
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The network, in evaluation mode: a widened copy of `like`, or else a plain module."""
+        return build_module(self._structure, self._layers, self._like)

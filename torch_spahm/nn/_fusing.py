@@ -1,0 +1,108 @@
+"""From the clients' layers to the fused network's, and back to one client's slice of it."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_spahm.aggregation import Aggregator
+from torch_spahm.errors import InputError, UnmatchedWarning
+from torch_spahm.nn._budget import within_budget
+from torch_spahm.nn._matching import Units, importance, match
+from torch_spahm.nn._merge import Merge
+from torch_spahm.nn._probes import draw, record
+from torch_spahm.nn._structure import Layers, Structure
+
+_CHECKED = 256
+_MOST_MISSED = 0.25
+
+
+@torch.no_grad()
+def fuse_layers(
+    structure: Structure,
+    networks: Sequence[Layers],
+    shape: Sequence[int],
+    class_counts: Tensor,
+    options: Aggregator,
+    widths: Sequence[int | None],
+    earlier: Sequence[Sequence[Tensor]] | None = None,
+) -> tuple[Layers, list[Units]]:
+    """Match each group of units, and merge the networks.
+
+    Args:
+        shape: Of one input to the first fused layer.
+        class_counts: (J, C) each client's rows for each output.
+        widths: One for each group, or None to learn it.
+        earlier: By group and then by client, the labels, (n_j,), to start from.
+    """
+    # A logit's standard error falls as the root of its class's rows.
+    shares = (class_counts + 1e-6).sqrt()
+    shares = shares / shares.sum(0)
+    probes = draw(structure, networks, shape, torch.Generator().manual_seed(options.seed))
+    recordings = [
+        record(structure, layers, probes, own, options.seed)
+        for layers, own in zip(networks, shares, strict=True)
+    ]
+    units = []
+    for group, (head, width) in enumerate(zip(structure.heads, widths, strict=True)):
+        sizes = [len(layers[head.name].weight) for layers in networks]
+        if width is not None and not max(sizes) <= width <= sum(sizes):
+            raise InputError(
+                f"width (num_atoms): expected {max(sizes)} to {sum(sizes)} for {head}, from the "
+                f"widest client's to all the clients' together; got {width}."
+            )
+        start = earlier[group] if earlier else None
+        found = match(structure, group, recordings, options, width, start)
+        if found.width < max(sizes):  # dead units were dropped, but each slice must fit
+            found = match(structure, group, recordings, options, max(sizes), found.labels)
+        units.append(found)
+    learned = [each.width for each in units]
+    for group, width in enumerate(within_budget(structure, networks, learned, widths)):
+        if width < learned[group]:
+            units[group] = match(structure, group, recordings, options, width, units[group].labels)
+    fused = Merge(structure, networks, recordings, units, shares).layers(probes)
+    _warn_if_unlike(structure, fused, networks, shares, probes[:_CHECKED])
+    return fused, units
+
+
+def _warn_if_unlike(
+    structure: Structure, fused: Layers, networks: Sequence[Layers], shares: Tensor, probes: Tensor
+) -> None:
+    """Hold the fused network to the average of the clients' outputs, which it stands for."""
+    got, *each = (structure.outputs(own, probes).movedim(1, -1) for own in (fused, *networks))
+    wanted = torch.stack([own * share for own, share in zip(each, shares, strict=True)]).sum(0)
+    missed = float(((got - wanted).square().mean() / wanted.var(0).mean()).nan_to_num())
+    if missed > _MOST_MISSED and not torch.allclose(got, wanted, rtol=1e-3):
+        warnings.warn(
+            f"The fused network misses {missed:.0%} of the variance of the clients' average "
+            "output on random inputs. Check its accuracy, and raise width or pass data.",
+            UnmatchedWarning,
+            stacklevel=2,
+        )
+
+
+@torch.no_grad()
+def slice_layers(
+    structure: Structure, fused: Layers, probes: Tensor, held: Sequence[Tensor]
+) -> tuple[Layers, list[Tensor]]:
+    """Narrow the fused network to a client's units, keeping its function as far as they can.
+
+    Args:
+        held: By group, (n,): the fused unit that each of the client's became, or -1.
+
+    Returns:
+        The layers, and `held` with the most important other units in the place of each -1.
+    """
+    shares = probes.new_ones(len(fused[structure.steps[structure.last].name].weight))
+    recording = record(structure, fused, probes, shares, seed=0)
+    units, chosen = [], []
+    for group, own in enumerate(held):
+        weights = importance(structure, group, recording)
+        order, own = weights.argsort(descending=True), own.to(weights.device, copy=True)
+        spare, gaps = order[~torch.isin(order, own)], (own < 0).nonzero()[:, 0]
+        own[gaps] = spare[: len(gaps)]
+        chosen.append(own)
+        labels = torch.full_like(order, -1).index_put((own,), torch.arange(len(own)).to(own))
+        units.append(Units([labels], [weights]))
+    return Merge(structure, [fused], [recording], units, shares[None]).layers(probes), chosen
