@@ -106,3 +106,16 @@ def test_it_runs_on_each_device(device):
     )
     fused = FusedNetwork.from_arrays({name: value.cpu() for name, value in result.items()})
     torch.testing.assert_close(fused.model(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["relu", "prelu", "norm-after", "conv2d", "residual"])
+def test_rounds_in_which_nothing_is_learned_lose_nothing(case):
+    make, shape, _ = CASES[case]
+    x = torch.randn(20, *shape).double()
+    clients = [NetworkClient(randomized(make()), x, train=lambda _: None) for _ in range(3)]
+    once, often = (
+        FusedNetwork.from_arrays(run_rounds(NetworkAggregator(training_rounds=rounds), clients))
+        for rounds in (0, 2)
+    )
+    assert often.widths == once.widths
+    torch.testing.assert_close(often.model(x), once.model(x), rtol=1e-4, atol=1e-4)

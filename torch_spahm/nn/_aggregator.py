@@ -2,20 +2,20 @@
 
 import hashlib
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from torch_spahm._checks import require_count, require_shapes
 from torch_spahm._inputs import working_device
-from torch_spahm._moments import sum_by_label
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.families import Family
 from torch_spahm.nn import _head
 from torch_spahm.nn._fusing import fuse_layers
 from torch_spahm.nn._head import LOSSES, SUMS
+from torch_spahm.nn._probes import fingerprints
 from torch_spahm.nn._structure import Structure
 from torch_spahm.nn._weights import find_input_shape, read_layers, write_layers
 from torch_spahm.prior import BetaBernoulli
@@ -103,8 +103,12 @@ class NetworkAggregator(Aggregator):
         structure = Structure.read(reply)
         layers = read_layers(structure, reply)
         find_input_shape(structure, layers, reply["input_shape"].tolist())
-        units, last = sum(structure.widths(layers)), layers[structure.steps[structure.last].name]
-        shapes = {"atoms": (units, reply["atoms"].shape[-1]), "earlier": (units,)}
+        widths, last = structure.widths(layers), layers[structure.steps[structure.last].name]
+        require_shapes(reply, {"held": (len(widths),)})
+        if not all(0 < n <= w for n, w in zip(reply["held"].tolist(), widths, strict=True)):
+            raise InputError(f"held: expected from 1 unit up to {widths}")
+        shapes: dict[str, Any] = {"atoms": (int(reply["held"].sum()), reply["atoms"].shape[-1])}
+        shapes["earlier"] = (sum(widths),)
         require_shapes(reply, {**shapes, "class_counts": (len(last.weight),), "counted": ()})
         if (reply["class_counts"] < 0).any():
             raise InputError("class_counts: expected numbers of rows, got a negative one")
@@ -134,8 +138,10 @@ class NetworkAggregator(Aggregator):
         replies = [sent[client] for client in order]  # so that not even rounding depends on order
         structure, device = Structure.read(replies[0]), self.device
         device = working_device([reply["atoms"] for reply in replies], device)
-        atoms = torch.cat([reply["atoms"].to(device) for reply in replies])
-        networks = [read_layers(structure, reply, atoms) for reply in replies]
+        like = torch.cat(
+            [reply["atoms"][:1].to(device) for reply in replies]
+        )  # of the widest dtype
+        networks = [read_layers(structure, reply, like) for reply in replies]
         sizes = [structure.widths(layers) for layers in networks]
         ids = [r["earlier"].split(own) for r, own in zip(replies, sizes, strict=True)]
         is_warm = any((reply["earlier"] >= 0).any() for reply in replies)
@@ -144,22 +150,21 @@ class NetworkAggregator(Aggregator):
         layers, units = fuse_layers(
             structure,
             networks,
-            replies[0]["input_shape"].tolist(),
-            torch.stack([reply["class_counts"].to(atoms) for reply in replies]),
+            shape := replies[0]["input_shape"].tolist(),
+            torch.stack([reply["class_counts"].to(like) for reply in replies]),
             self,
             self._widths(structure),
             list(zip(*ids, strict=True)) if is_warm else None,
         )
         widths = [each.width for each in units]
-        rows = [
-            torch.cat([shifted(each.labels[j], sum(widths[:g])) for g, each in enumerate(units)])
-            for j in range(len(replies))
-        ]
-        labels = torch.cat(rows) + 1
-        totals = sum_by_label(pad(atoms, (0, 1), value=1), labels, sum(widths) + 1)[1:]
+        rows = []
+        for j, reply in enumerate(replies):
+            own = (each.labels[j][:n] for each, n in zip(units, reply["held"], strict=True))
+            rows.append(torch.cat([shifted(part, sum(widths[:g])) for g, part in enumerate(own)]))
         last = layers[structure.steps[structure.last].name]
         state = structure.write() | write_layers(layers)
-        state |= {"atoms": totals[:, :-1] / totals[:, -1:], "counts": totals[:, -1].long()}
+        state["atoms"] = fingerprints(structure, layers, shape, widths)
+        state["counts"] = (torch.cat(rows) + 1).bincount(minlength=sum(widths) + 1)[1:]
         if self.refinement_rounds and last.weight.ndim == 2:
             if last.in_features > _head.MAX_FEATURES:
                 raise InputError(

@@ -15,9 +15,9 @@ from torch_spahm.errors import InputError
 from torch_spahm.nn import _head
 from torch_spahm.nn._aggregator import shifted
 from torch_spahm.nn._fused import FusedNetwork
-from torch_spahm.nn._fusing import slice_layers
 from torch_spahm.nn._modules import build_module, require_same
 from torch_spahm.nn._probes import draw, fingerprints
+from torch_spahm.nn._slices import add_changes, slice_layers
 from torch_spahm.nn._structure import Layers, Structure
 from torch_spahm.nn._trace import trace
 from torch_spahm.nn._weights import find_input_shape, read_layers, write_layers
@@ -96,7 +96,7 @@ class NetworkClient:
         """Say which unit of each fused layer each of this client's became, or -1 if it was dead.
 
         Returns:
-            One (n,) tensor for each hidden layer, by name. They number the last upload's units.
+            One (n,) tensor for each hidden layer, by name.
         """
         if "assignment" not in result:
             raise InputError("Expected a result that this client's latest upload is in.")
@@ -119,11 +119,10 @@ class NetworkClient:
         widths = FusedNetwork.from_arrays(result).widths.values()
         return all(map(int.__le__, self._structure.widths(self._layers), widths))
 
-    def _slice(self, result: Arrays) -> tuple[Layers, Tensor]:
-        """Also return the fused row, (n,), of each of the slice's units."""
+    def _slice(self, result: Arrays) -> tuple[Layers, list[Tensor]]:
         structure = self._structure
         fused = read_layers(structure, result, self._layers[self._last].weight)
-        sizes, widths = structure.widths(self._layers), structure.widths(fused)
+        sizes = structure.widths(self._layers)
         if "assignment" in result:
             held = list(self.units(result).values())
         else:
@@ -134,26 +133,35 @@ class NetworkClient:
             some = self._x[:: -(-len(self._x) // len(probes))]
             own = torch.cat([*self._inputs(copy.deepcopy(self._model), self._first, some)])
             probes = torch.cat([own.to(probes), probes[: max(len(probes) - len(own), len(own))]])
-        layers, chosen = slice_layers(structure, fused, probes, held)
-        rows = [own + sum(widths[:g]) for g, own in enumerate(chosen)]
-        return layers, torch.cat(rows).cpu()
+        return slice_layers(structure, fused, probes, held)
+
+    def _trained(self, layers: Layers) -> Layers:
+        assert self._train is not None
+        start = read_layers(self._structure, write_layers(layers))
+        model = build_module(self._structure, start, self._model)
+        with torch.enable_grad():
+            self._train(model.train())
+        trained = {name: model.get_submodule(name) for name in layers}
+        return read_layers(self._structure, write_layers(trained))
 
     def _upload(self, shared: Arrays) -> Arrays:
+        """After training a slice it sends the whole network, with its own units first."""
         structure, layers = self._structure, self._layers
-        earlier = torch.full((sum(structure.widths(layers)),), -1)
-        if self._train is not None:
-            if "structure" in shared and self._fits_in(shared):
-                layers, rows = self._slice(shared)
-                earlier = shared["atom_ids"].cpu()[rows]
-            model = build_module(structure, layers, self._model)
-            with torch.enable_grad():
-                self._train(model.train())
-            trained = {name: model.get_submodule(name) for name in layers}
-            layers = read_layers(structure, write_layers(trained))
+        held = structure.widths(layers)
+        earlier = torch.full((sum(held),), -1)
+        if self._train is not None and "structure" in shared and self._fits_in(shared):
+            fused = read_layers(structure, shared, layers[self._last].weight)
+            sliced, orders = self._slice(shared)
+            layers = add_changes(structure, fused, orders, sliced, self._trained(sliced))
+            ids = shared["atom_ids"].split(structure.widths(fused))
+            earlier = torch.cat([own[o.to(own.device)] for own, o in zip(ids, orders, strict=True)])
+        elif self._train is not None:
+            layers = self._trained(layers)
         return {
             **structure.write(),
             **write_layers(layers),
-            "atoms": fingerprints(structure, layers, self._shape),
+            "atoms": fingerprints(structure, layers, self._shape, held),
+            "held": torch.tensor(held),
             "earlier": earlier,
             "input_shape": torch.tensor(self._shape),
             "class_counts": torch.ones(len(self._like)) if self._counts is None else self._counts,

@@ -1,4 +1,4 @@
-"""From the clients' layers to the fused network's, and back to one client's slice of it."""
+"""From the clients' layers to the fused network's."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_spahm.aggregation import Aggregator
 from torch_spahm.errors import InputError, UnmatchedWarning
 from torch_spahm.nn._budget import within_budget
-from torch_spahm.nn._matching import Units, importance, match
+from torch_spahm.nn._matching import Units, match
 from torch_spahm.nn._merge import Merge
 from torch_spahm.nn._probes import draw, record
 from torch_spahm.nn._structure import Layers, Structure
@@ -38,6 +38,8 @@ def fuse_layers(
     """
     # A logit's standard error falls as the root of its class's rows.
     shares = (class_counts + 1e-6).sqrt()
+    if earlier:  # all began from one function, so their changes are averaged as FedAvg does
+        shares = (class_counts + 1e-6).sum(1, keepdim=True).expand_as(shares)
     shares = shares / shares.sum(0)
     probes = draw(structure, networks, shape, torch.Generator().manual_seed(options.seed))
     recordings = [
@@ -80,29 +82,3 @@ def _warn_if_unlike(
             UnmatchedWarning,
             stacklevel=2,
         )
-
-
-@torch.no_grad()
-def slice_layers(
-    structure: Structure, fused: Layers, probes: Tensor, held: Sequence[Tensor]
-) -> tuple[Layers, list[Tensor]]:
-    """Narrow the fused network to a client's units, keeping its function as far as they can.
-
-    Args:
-        held: By group, (n,): the fused unit that each of the client's became, or -1.
-
-    Returns:
-        The layers, and `held` with the most important other units in the place of each -1.
-    """
-    shares = probes.new_ones(len(fused[structure.steps[structure.last].name].weight))
-    recording = record(structure, fused, probes, shares, seed=0)
-    units, chosen = [], []
-    for group, own in enumerate(held):
-        weights = importance(structure, group, recording)
-        order, own = weights.argsort(descending=True), own.to(weights.device, copy=True)
-        spare, gaps = order[~torch.isin(order, own)], (own < 0).nonzero()[:, 0]
-        own[gaps] = spare[: len(gaps)]
-        chosen.append(own)
-        labels = torch.full_like(order, -1).index_put((own,), torch.arange(len(own)).to(own))
-        units.append(Units([labels], [weights]))
-    return Merge(structure, [fused], [recording], units, shares[None]).layers(probes), chosen

@@ -47,7 +47,7 @@ def build_module(structure: Structure, layers: Layers, like: nn.Module | None) -
     require_same(before.structure, structure)
     for name, layer in before.layers.items():
         kept = next(iter(layer.state_dict().values()))
-        vars(layer).update(vars(layers[name].to(kept)))  # in place, as it may have two names
+        layer.__dict__.update(vars(layers[name].to(kept)))  # in place, as it may have two names
     after = trace(model, names).sizes
     is_resized = structure.widths(before.layers) != structure.widths(dict(like.named_modules()))
     if not is_resized or not before.sizes.items() & after.items():

@@ -17,6 +17,7 @@ from torch_spahm.nn._structure import Layers, Structure
 SAMPLES = 4096
 _MOST_VALUES = 2**24  # of one step on all the probes, which bounds the memory
 _FEWEST_PROBES = 64
+_PER_UNIT = 10  # enough to regress on a fused layer a few times as wide
 _FOR_GRADIENTS = 8  # one probe in so many
 _OFFSET = 0.5
 _FINGERPRINT = 16
@@ -46,7 +47,9 @@ def draw(
     first, step = next((at, s) for at, s in structure.layers.items() if s.op in ops.MIXING)
     like = networks[0][step.name].weight
     sizes = [v.numel() for _, v in structure.run(networks[0], like.new_zeros(1, *shape))]
-    count = min(max(_MOST_VALUES // max(sizes), _FEWEST_PROBES), SAMPLES)
+    widest = max(max(structure.widths(layers)) for layers in networks)
+    wanted = min(max(_PER_UNIT * widest, SAMPLES // 4), SAMPLES)
+    count = min(max(_MOST_VALUES // max(sizes), _FEWEST_PROBES), wanted)
     x = noise((count, *shape), random, like)
 
     def first_values(layers: Layers, x: Tensor) -> Tensor:
@@ -102,8 +105,10 @@ def record(
 
 
 @torch.no_grad()
-def fingerprints(structure: Structure, layers: Layers, shape: Sequence[int]) -> Tensor:
-    """Describe each unit, (N, 1 + F), by its group and its values on a few fixed inputs.
+def fingerprints(
+    structure: Structure, layers: Layers, shape: Sequence[int], held: Sequence[int]
+) -> Tensor:
+    """Describe each group's first `held` units, (N, 1 + F), by their values on fixed inputs.
 
     The rounds tell by these which fused unit is which of the last round's.
     """
@@ -112,7 +117,7 @@ def fingerprints(structure: Structure, layers: Layers, shape: Sequence[int]) -> 
     values, parts = dict(structure.run(layers, x)), []
     for group, width in enumerate(structure.widths(layers)):
         value = values[structure.members(group)[0]].reshape(len(x), width, -1)
-        value = value[:, :, value.shape[2] // 2]
+        value = value[:, : held[group], value.shape[2] // 2]
         parts.append(pad((value / rms(value, 0)).T, (1, 0), value=float(group * _FINGERPRINT)))
     return torch.cat(parts)
 

@@ -160,7 +160,7 @@ class _Reader:
 
     def _function(self, node: fx.Node, name: str, inputs: tuple[int, ...]) -> Step:
         op = _ALIASES.get(name, name.rstrip("_"))
-        args = [a for a in node.args if not (isinstance(a, fx.Node) and a in self.step_of)]
+        args: Any = [a for a in node.args if not (isinstance(a, fx.Node) and a in self.step_of)]
         kwargs = {key: value for key, value in node.kwargs.items() if key not in _IGNORED}
         if op == "reshape":
             sizes = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
