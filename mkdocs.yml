@@ -10,6 +10,7 @@ nav:
       - gaussian-processes.md
       - fine-layer.md
       - gp-refinement.md
+      - networks.md
       - mixtures.md
       - topics.md
       - hidden-markov-models.md
@@ -24,6 +25,7 @@ nav:
       - noaa-data.md
   - Results:
       - noaa-results.md
+      - network-results.md
       - simulation.md
       - benchmarks.md
   - Reference:

@@ -8,7 +8,7 @@ import pytest
 APPS = Path(__file__).parents[2] / "strategies"
 
 
-@pytest.mark.parametrize("app", ["mixture", "sparse-gp"])
+@pytest.mark.parametrize("app", ["mixture", "sparse-gp", "network"])
 def test_the_other_apps_read_the_file_that_a_node_names(app, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(APPS / app)
     load_data = importlib.import_module(f"{app.replace('-', '_')}.task").load_data
