@@ -139,6 +139,14 @@ class NetworkClient:
         assert self._train is not None
         start = read_layers(self._structure, write_layers(layers))
         model = build_module(self._structure, start, self._model)
+        # Only the fused layers' changes are sent, so the rest must stay as they are.
+        model.requires_grad_(False)
+        is_training = any(value.requires_grad for value in self._model.parameters())
+        for name in layers:
+            for key, value in self._model.get_submodule(name).named_parameters():
+                model.get_parameter(f"{name}.{key}").requires_grad_(
+                    value.requires_grad or not is_training
+                )
         with torch.enable_grad():
             self._train(model.train())
         trained = {name: model.get_submodule(name) for name in layers}

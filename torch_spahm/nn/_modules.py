@@ -48,14 +48,17 @@ def build_module(structure: Structure, layers: Layers, like: nn.Module | None) -
     for name, layer in before.layers.items():
         kept = next(iter(layer.state_dict().values()))
         layer.__dict__.update(vars(layers[name].to(kept)))  # in place, as it may have two names
-    after = trace(model, names).sizes
+    after = trace(model, names)
     is_resized = structure.widths(before.layers) != structure.widths(dict(like.named_modules()))
-    if not is_resized or not before.sizes.items() & after.items():
+    is_fixed = is_resized and before.sizes.items() & after.sizes.items()
+    if not is_fixed and after.structure.steps == structure.steps:
         return model
     if own_code:
         raise InputError(
             "forward has a width written into a view or a reshape, and the fused network is "
             "wider. Write x.flatten(1) there."
+            if is_fixed
+            else "forward computes with a layer's width, which fusing changes. Use a constant."
         )
     return Network(structure, before.layers).eval()
 

@@ -51,8 +51,10 @@ def draw(
     wanted = min(max(_PER_UNIT * widest, SAMPLES // 4), SAMPLES)
     count = min(max(_MOST_VALUES // max(sizes), _FEWEST_PROBES), wanted)
     x = noise((count, *shape), random, like)
+    moments = _input_moments(structure, networks, len(shape))
 
     def first_values(layers: Layers, x: Tensor) -> Tensor:
+        x = x if moments is None else moments[0] + moments[1] * x
         return next(value for at, value in structure.run(layers, x) if at == first)
 
     pulled = torch.zeros_like(x)
@@ -63,7 +65,22 @@ def draw(
             pulled += torch.autograd.grad(value, leaf, value.detach())[0]
     contrast, offset = noise((2, count, *[1] * len(shape)), random, like)
     x = (x + pulled / rms(pulled)) * contrast + _OFFSET * offset
+    if moments is not None:
+        return moments[0] + moments[1] * x / rms(x)
     return x * _scale(structure, first, networks, x)
+
+
+def _input_moments(
+    structure: Structure, networks: Sequence[Layers], axes: int
+) -> tuple[Tensor, Tensor] | None:
+    """Return the pooled inputs' mean and spread, if a batch norm has recorded them."""
+    step = next(iter(structure.layers.values()))
+    if step.op not in ops.NORMS:
+        return None
+    norms, shape = [layers[step.name] for layers in networks], (-1, *[1] * (axes - 1))
+    means = torch.stack([norm.running_mean for norm in norms])
+    within = torch.stack([norm.running_var + norm.eps for norm in norms]).mean(0)
+    return means.mean(0).view(shape), (within + means.var(0, correction=0)).sqrt().view(shape)
 
 
 def _scale(structure: Structure, first: int, networks: Sequence[Layers], x: Tensor) -> Tensor:

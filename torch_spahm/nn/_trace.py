@@ -3,9 +3,10 @@
 import copy
 import hashlib
 import json
+import operator
 from collections.abc import Collection
 from dataclasses import dataclass
-from operator import attrgetter
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -23,6 +24,13 @@ _ALIASES = {
     "_threshold": "threshold",
     "div": "truediv",
 }
+_AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
+_VIEWS = ops.DROPOUTS | {
+    *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"),
+    *("getitem", "getattr", "detach", "narrow", "select", "chunk", "split", "unbind"),
+    *("t", "transpose", "permute"),
+}
+"""What may return the memory that it was given."""
 _NO_EFFECT = {"contiguous", "clone"}
 _ABOUT_SHAPE = {"size", "getattr", "dim"}
 _IGNORED = {"inplace", "training", "_stacklevel"}
@@ -67,6 +75,7 @@ def trace(model: Any, shared: Collection[str] = ()) -> Traced:
     reader = _Reader(twin, shared, frozen)
     for node in graph.nodes:
         reader.read(node)
+    reader.restore_last_views()
     structure = Structure(reader.live_steps())
     layers = {step.name: modules[step.name] for step in structure.layers.values()}
     weights = [layers[step.name].weight for step in structure.layers.values()]
@@ -78,12 +87,27 @@ def trace(model: Any, shared: Collection[str] = ()) -> Traced:
     return Traced(structure, layers, reader.sizes)
 
 
+class _Proxy(fx.Proxy):
+    """Records `a += b` as in place, where torch's records `a = a + b`."""
+
+    def _augment(self, function: Any, other: Any) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", function, (self, other), {})
+
+    __iadd__ = partialmethod(_augment, operator.iadd)
+    __isub__ = partialmethod(_augment, operator.isub)
+    __imul__ = partialmethod(_augment, operator.imul)
+    __itruediv__ = partialmethod(_augment, operator.itruediv)
+
+
 class _Tracer(fx.Tracer):
     """Looks inside torch's modules that hold nothing, so that `nn.ReLU` and `F.relu` are one."""
 
     def __init__(self, closed: set[str]) -> None:
         super().__init__()
         self.closed = closed
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         home = type(m).__module__.rpartition(".")[2]
@@ -103,17 +127,33 @@ class _Reader:
         self.sizes: dict[int, int] = {}
         self.step_of: dict[fx.Node, int] = {}  # lacks the nodes that only compute with shapes
         self.fused: set[int] = set()  # the steps that depend on a fused layer
+        self.memory: dict[fx.Node, fx.Node] = {}  # the node that made the tensor that each views
+        self.stale: dict[fx.Node, str] = {}  # what changed each through another view of it
+        self.views: dict[int, Step] = {}  # as written, for those that were read as flattening
 
     def read(self, node: fx.Node) -> None:
         flat: list[fx.Node] = []
         fx.node.map_arg((node.args, node.kwargs), flat.append)
-        inputs = tuple(self.step_of[each] for each in flat if each in self.step_of)
+        tensors = [each for each in flat if each in self.step_of]
+        inputs = tuple(self.step_of[each] for each in tensors)
         name = str(getattr(node.target, "__name__", node.target))
-        if node.op in ("call_function", "call_method", "output"):
+        is_function = node.op in ("call_function", "call_method", "output")
+        is_about_shape = name in _ABOUT_SHAPE and node.args[1:] not in [("T",), ("data",)]
+        if is_function and (is_about_shape or not inputs):
+            return
+        for cause in filter(None, map(self.stale.get, tensors)):
+            raise InputError(
+                f"cannot fuse {cause}, which changes a view in place while the tensor is still in "
+                "use. Write it out of place."
+            )
+        is_in_place = is_function and bool(
+            node.kwargs.get("inplace") or name.endswith("_") or name in _AUGMENTED
+        )
+        is_view = is_in_place or (is_function and name in _VIEWS)
+        self.memory[node] = self.memory[tensors[0]] if is_view else node
+        if is_function:
             if name in _NO_EFFECT or (node.op == "output" and isinstance(node.args[0], fx.Node)):
                 self.step_of[node] = self.output = inputs[0]
-                return
-            if not inputs or (name in _ABOUT_SHAPE and node.args[1:] not in [("T",), ("data",)]):
                 return
             step = self._function(node, name, inputs)
         elif node.op == "placeholder" and not self.steps:
@@ -121,14 +161,25 @@ class _Reader:
         elif node.op == "call_module":
             step = self._module(name, inputs)
         else:
-            value = attrgetter(name)(self.root) if node.op == "get_attr" else None
+            value = operator.attrgetter(name)(self.root) if node.op == "get_attr" else None
             step = _opaque(name, "a tensor", (), {"": value} if value is not None else {})
         self.step_of[node] = self.output = at = len(self.steps)
         self.steps.append(Step.model_validate_json(step.model_dump_json()))
         if step.op in ops.LAYERS or self.fused.intersection(inputs):
             self.fused.add(at)
-        if node.op != "call_module" and (node.kwargs.get("inplace") or name.endswith("_")):
-            self.step_of = {n: at if i in inputs[:1] else i for n, i in self.step_of.items()}
+        for other, memory in self.memory.items() if is_in_place else ():
+            if memory is self.memory[node] and self.step_of[other] in (inputs[0], at):
+                self.step_of[other] = at
+            elif memory is self.memory[node]:
+                self.stale[other] = name
+
+    def restore_last_views(self) -> None:
+        """After the last layer no width changes, and a view need not be a flattening."""
+        last = max((at for at, step in enumerate(self.steps) if step.op in ops.MIXING), default=0)
+        for at, step in self.views.items():
+            if at > last:
+                self.steps[at] = step
+                self.sizes.pop(at, None)
 
     def live_steps(self) -> list[Step]:
         """Leave out what the output does not depend on."""
@@ -159,31 +210,53 @@ class _Reader:
         return _opaque(name, kind, inputs, module.state_dict())
 
     def _function(self, node: fx.Node, name: str, inputs: tuple[int, ...]) -> Step:
-        op = _ALIASES.get(name, name.rstrip("_"))
-        args: Any = [a for a in node.args if not (isinstance(a, fx.Node) and a in self.step_of)]
+        op = (_ALIASES | _AUGMENTED).get(name, name.rstrip("_"))
         kwargs = {key: value for key, value in node.kwargs.items() if key not in _IGNORED}
+        given = node.args or (kwargs.pop("input", None),)
+        args: Any = [a for a in given if not (isinstance(a, fx.Node) and a in self.step_of)]
+        if op in ("linear", "conv1d", "conv2d", "conv3d"):
+            self._refuse_own_layer(node)
+        if op == "reshape" and "shape" in kwargs:
+            args = [kwargs.pop("shape")]
         if op == "reshape":
             sizes = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
             args = [None if isinstance(size, fx.Node) else size for size in sizes]
             if len(args) == 2 and inputs[0] in self.fused and args[1] != 1:
+                if args[1] is not None:
+                    self.views[len(self.steps)] = Step(op=op, inputs=inputs, args=tuple(args))
                 if args[1] not in (None, -1):
                     self.sizes[len(self.steps)] = args[1]
                 return Step(op="flatten", inputs=inputs, args=(1,))
-        in_order = op in ("add", "mul") or node.args[0] in self.step_of
+        in_order = op in ("add", "mul") or given[0] in self.step_of
+        in_order &= not (kwargs and op in _AUGMENTED.values())  # such as alpha=
         try:
             json.dumps([args, kwargs])
         except TypeError:
             in_order = False
+        # Clients must agree on the constants, but not on a device.
+        constants = fx.node.map_arg((given, kwargs), lambda _: None) if op != "to" else ()
         if op not in ops.KNOWN or not in_order or (op == "reshape" and None in args[1:]):
-            return _opaque(name, "a function", inputs, {})
+            return _opaque(name, "a function", inputs, {}, constants)
         if op == "mul" and args and not args[0] > 0:
-            return _opaque(name, "by a number that is not positive", inputs, {})
+            return _opaque(name, "by a number that is not positive", inputs, {}, constants)
         return Step(op=op, inputs=inputs, args=tuple(args), kwargs=kwargs)
 
+    def _refuse_own_layer(self, node: fx.Node) -> None:
+        trained = {name for name, value in self.root.named_parameters() if value.requires_grad}
+        for each in node.all_input_nodes:
+            if each.op == "get_attr" and each.target in trained:
+                raise InputError(
+                    f"cannot fuse {each.target!r}, which is used by a subclass of a layer or by a "
+                    "function. Use torch's own Linear or Conv class, or freeze it if it is the "
+                    "same on every client."
+                )
 
-def _opaque(name: str, kind: str, inputs: tuple[int, ...], tensors: dict[str, Tensor]) -> Step:
-    """The digest lets the server see that every client's weights are the same."""
-    digest = hashlib.sha256()
+
+def _opaque(
+    name: str, kind: str, inputs: tuple[int, ...], tensors: dict[str, Tensor], constants: Any = ()
+) -> Step:
+    """The digest lets the server see that every client's weights and constants are the same."""
+    digest = hashlib.sha256(repr(constants).encode())
     for value in tensors.values():
         digest.update(value.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     kwargs = {"kind": kind, "digest": digest.hexdigest()[:16]}
