@@ -74,7 +74,8 @@ def lda_clients():
         model = LatentDirichletAllocation(len(held))
         model.doc_topic_prior_ = model.topic_word_prior_ = 0.1
         model.components_ = 0.1 + np.random.default_rng(j).poisson(500 * BARS[held] + 0.5)
-        clients.append(topics.LDAClient(model, [f"word {i}" for i in range(20)]))
+        documents = np.random.default_rng(j).poisson(50 * BARS[held] + 0.1)
+        clients.append(topics.LDAClient(model, [f"word {i}" for i in range(20)], documents))
     return clients
 
 
@@ -135,6 +136,9 @@ KINDS = [
     mixture("k-means", KMeans, 0),
     mixture("gaussian-mixture", GaussianMixture, 2),
     Kind("lda", topics.LDAAggregator, lda_clients, topics.FusedLDA, topic_shares),
+    Kind(
+        "lda-refined", partial(topics.LDAAggregator, 2), lda_clients, topics.FusedLDA, topic_shares
+    ),
     network("network", 0),
     network("network-sums", 2),
     Kind("hmm", hmm.HMMAggregator, hmm_clients, hmm.FusedHMM, lambda h: h.score(CORNERS)),

@@ -6,40 +6,68 @@ import torch
 from torch import Tensor
 
 from torch_spahm._arrays import pack_words, unpack_words
-from torch_spahm._checks import require_shapes
+from torch_spahm._checks import require_count, require_shapes
 from torch_spahm._inputs import working_device
 from torch_spahm._moments import sum_by_label
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
 from torch_spahm.errors import InputError
-from torch_spahm.families import DirichletMultinomial
+from torch_spahm.families import DirichletMultinomial, Family
+from torch_spahm.prior import BetaBernoulli
 
 VOCABULARY = "vocabulary"
 """The stage in which each client lists its words, so that all can use the same columns."""
+
+COUNTS = "counts"
+"""The stage in which each client sends its expected word counts under the fused topics."""
 
 _LEAST_WORDS = 0.5
 
 
 class LDAAggregator(Aggregator):
-    """Fuses LDA models, for `SPAHMStrategy`. Its clients are `LDAClient`s.
+    """Fuses LDA and HDP models, for `SPAHMStrategy`. Its clients are `LDAClient`s.
 
-    The first round settles the vocabulary, and every later one is a match. The arguments are those
-    of `torch_spahm.fuse`, where the family, by default a `DirichletMultinomial`, sees each topic as
-    a probability vector.
+    The first round settles the vocabulary, and the second matches the topics. Then come
+    `refinement_rounds` steps of federated EM or, with none, further matches. The other arguments are
+    those of `torch_spahm.fuse`, where the family, by default a `DirichletMultinomial`, sees each
+    topic as a probability vector.
     """
+
+    refinement_rounds = 0
+
+    def __init__(
+        self,
+        refinement_rounds: int = 0,
+        *,
+        family: Family | None = None,
+        prior: BetaBernoulli | None = None,
+        seed: int = 0,
+        device: torch.device | str | None = None,
+        num_atoms: int | None = None,
+    ) -> None:
+        super().__init__(family=family, prior=prior, seed=seed, device=device, num_atoms=num_atoms)
+        require_count(refinement_rounds, "refinement_rounds", least=0)
+        self.refinement_rounds = refinement_rounds
 
     @property
     def num_rounds(self) -> int:
         """How many rounds to run."""
-        return 2
+        return 2 + self.refinement_rounds
 
     def next_stage(self, state: Arrays) -> str | None:
-        return MATCH if "vocabulary" in state else VOCABULARY
+        if "atoms" not in state or not self.refinement_rounds:
+            return MATCH if "vocabulary" in state else VOCABULARY
+        return COUNTS if state.get("_refined", 0) < self.refinement_rounds else None
+
+    def may_sample(self, stage: str) -> bool:
+        return stage == MATCH and not self.refinement_rounds
 
     def request(self, stage: str, state: Arrays) -> Arrays:
+        if stage == COUNTS:
+            return self.result(state)
         return {name: state[name] for name in ("vocabulary", "width") if name in state}
 
     def layout(self, stage: str, reply: Arrays) -> Hashable:
-        if stage == MATCH:
+        if stage != VOCABULARY:
             return ()
         is_named = unpack_words(reply, "vocabulary")
         return "a vocabulary" if is_named else f"{int(reply['width'])} columns and no vocabulary"
@@ -50,6 +78,11 @@ class LDAAggregator(Aggregator):
             require_shapes(reply, {"width": ()})
             if reply["width"] < 1 or len(set(words)) not in (0, int(reply["width"])):
                 raise InputError("vocabulary: expected one distinct word for each column, or none")
+            return
+        if stage == COUNTS:
+            require_shapes(reply, {"sums": tuple(state["atoms"].shape)})
+            if (reply["sums"] < 0).any():
+                raise InputError("sums: expected word counts of at least 0, got a negative one")
             return
         require_shapes(reply, {"atoms": (len(reply["atoms"]), int(state["width"])), "priors": (2,)})
         if (reply["atoms"] < 0).any() or (reply["priors"] < 0).any():
@@ -65,6 +98,12 @@ class LDAAggregator(Aggregator):
                 words = sorted(set().union(*listed))
             width = torch.tensor(len(words) or int(replies[0]["width"]))
             return Aggregate({"vocabulary": pack_words(words), "width": width})
+        if stage == COUNTS:
+            totals = torch.stack([reply["sums"].to(state["atoms"]) for reply in replies]).sum(0)
+            if not totals.any():
+                raise InputError("Expected documents to refine the topics on, but got no words.")
+            refined = torch.tensor(int(state.get("_refined", 0)) + 1)
+            return Aggregate({**state, "atoms": totals, "_refined": refined})
         return self._match(state, replies)
 
     def reorder(self, state: Arrays, order: Tensor) -> Arrays:

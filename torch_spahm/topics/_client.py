@@ -14,8 +14,10 @@ from torch import Tensor
 from torch_spahm._arrays import pack_words, unpack_words
 from torch_spahm.aggregation import MATCH, Arrays
 from torch_spahm.errors import InputError
-from torch_spahm.topics._aggregator import VOCABULARY
+from torch_spahm.topics._aggregator import COUNTS, VOCABULARY
+from torch_spahm.topics._documents import expect, read_counts
 from torch_spahm.topics._fused import FusedLDA
+from torch_spahm.topics._hdp.estimator import HDP
 
 _TRACE = 1e-6  # of a topic's commonest word; dropping less keeps the topics sparse
 
@@ -26,19 +28,22 @@ class LDAClient:
     It remembers nothing between messages, so a new one can be made for each.
 
     Args:
-        model: A fitted `LatentDirichletAllocation`, or a pipeline of a vectoriser and one.
+        model: A fitted `HDP` or `LatentDirichletAllocation`, or a pipeline of a vectoriser and one.
         vocabulary: The word of each of its columns: a list, a mapping from word to column, or the
             fitted `CountVectorizer`. By default its feature names. Without any, every client must
             have the same columns.
+        documents: Its word counts, (J, W), or the texts if it has a pipeline. Refinement needs them.
     """
 
-    def __init__(self, model: Any, vocabulary: Any = None) -> None:
+    def __init__(self, model: Any, vocabulary: Any = None, documents: Any = None) -> None:
         self._pipeline = model if isinstance(model, Pipeline) else None
         model = model[-1] if self._pipeline else model
-        if not isinstance(model, LatentDirichletAllocation):
-            raise InputError(f"Expected a LatentDirichletAllocation, got {type(model).__name__}.")
+        if not isinstance(model, LatentDirichletAllocation | HDP):
+            raise InputError(
+                f"Expected a LatentDirichletAllocation, got {type(model).__name__}. An HDP will do too."
+            )
         if not hasattr(model, "components_"):
-            raise InputError("Expected a fitted LatentDirichletAllocation. Call its fit() first.")
+            raise InputError(f"Expected a fitted {type(model).__name__}. Call its fit() first.")
         counts = (model.components_ - model.topic_word_prior_).astype(np.float64)
         self._counts = np.where(counts < _TRACE * abs(counts).max(1, keepdims=True), 0, counts)
         self._priors = [model.doc_topic_prior_, model.topic_word_prior_]
@@ -49,12 +54,17 @@ class LDAClient:
         if vocabulary is None:
             vocabulary = getattr(model, "feature_names_in_", None)
         self._words = [] if vocabulary is None else _read_words(vocabulary, counts.shape[1])
+        if documents is not None and self._pipeline and len(self._pipeline) > 1:
+            documents = self._pipeline[:-1].transform(documents)
+        self._documents = None if documents is None else read_counts(documents, counts.shape[1])
 
     def reply(self, stage: str, shared: Arrays) -> Arrays:
         """Answer the server's request for `stage`."""
         if stage == VOCABULARY:
             width = torch.tensor(self._counts.shape[1])
             return {"vocabulary": pack_words(self._words), "width": width}
+        if stage == COUNTS:
+            return {"sums": self._expected_counts(shared)}
         if stage != MATCH or "vocabulary" not in shared:
             raise InputError(
                 f"Expected a request from an LDAAggregator, got the stage {stage!r}. "
@@ -82,6 +92,21 @@ class LDAClient:
         if self._pipeline:
             return Pipeline([*self._pipeline.steps[:-1], (self._pipeline.steps[-1][0], model)])
         return model
+
+    def _expected_counts(self, shared: Arrays) -> Tensor:
+        if self._documents is None:
+            raise InputError("refinement_rounds needs documents. Pass them to LDAClient.")
+        (alpha, eta), weights = shared["priors"].tolist(), shared["atoms"].numpy(force=True)
+        columns = np.arange(weights.shape[1])
+        if self._words:
+            columns = self._columns_among(unpack_words(shared, "vocabulary"))
+        topics = (weights + eta) / (weights + eta).sum(1, keepdims=True)
+        known, sums = columns >= 0, np.zeros(weights.shape, np.float32)
+        prior = np.full(len(topics), alpha)
+        sums[:, columns[known]] = expect(
+            self._documents[:, known], topics[:, columns[known]], prior
+        )[1]
+        return torch.from_numpy(sums)
 
     def _columns_among(self, agreed: list[str]) -> np.ndarray:
         column_of = {word: column for column, word in enumerate(agreed)}

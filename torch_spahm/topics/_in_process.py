@@ -10,19 +10,26 @@ from torch_spahm.topics._fused import FusedLDA
 
 
 def fuse_models(
-    models: Iterable[Any], *, vocabularies: Iterable[Any] | None = None, **options: Any
+    models: Iterable[Any],
+    *,
+    vocabularies: Iterable[Any] | None = None,
+    data: Iterable[Any] | None = None,
+    **options: Any,
 ) -> FusedLDA:
-    """Fuse fitted `LatentDirichletAllocation` models into one. The models are not changed.
+    """Fuse fitted `HDP` and `LatentDirichletAllocation` models into one. They are not changed.
 
     They may differ in their numbers of topics and in their vocabularies.
 
     Args:
         models: One model a client.
         vocabularies: One a model, as `LDAClient` takes it. Not needed if all have the same columns.
-        **options: For `LDAAggregator`, such as `family` and `seed`.
+        data: Each client's documents, as `LDAClient` takes them. With them, `refinement_rounds` is
+            10 by default.
+        **options: For `LDAAggregator`, such as `refinement_rounds` and `seed`.
 
     Raises:
         InputError: Naming the client and the cause.
     """
-    clients = make_clients(LDAClient, models, vocabularies=vocabularies)
+    clients = make_clients(LDAClient, models, vocabularies=vocabularies, data=data)
+    options = {"refinement_rounds": 10 * (data is not None), **options}
     return FusedLDA.from_arrays(run_rounds(LDAAggregator(**options), clients))

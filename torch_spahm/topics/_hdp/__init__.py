@@ -1,0 +1,1 @@
+"""The hierarchical Dirichlet process topic model: a batch search, and online inference."""
