@@ -1,0 +1,1 @@
+"""Image segmentation under a spatially dependent Pitman-Yor prior."""
