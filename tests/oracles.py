@@ -8,13 +8,14 @@ import numpy as np
 from scipy.stats import multivariate_normal
 
 
-def dense_log_marginal(block, mean, prior_variance, noise_variance):
-    """Each column of a block is one draw from a Gaussian with covariance σ²·I + σ0²·11ᵀ."""
+def dense_log_marginal(block, mean, prior_variance, noise_variance, weights=1):
+    """Each column of a block is one draw from a Gaussian with covariance σ²·diag(1/w) + σ0²·11ᵀ."""
     block = np.asarray(block)
     size, width = block.shape
     columns = (np.broadcast_to(value, width) for value in (mean, prior_variance, noise_variance))
+    shares = np.eye(size) / weights
     return sum(
-        multivariate_normal(np.full(size, centre), noise * np.eye(size) + prior).logpdf(values)
+        multivariate_normal(np.full(size, centre), noise * shares + prior).logpdf(values)
         for values, centre, prior, noise in zip(block.T, *columns, strict=True)
     )
 

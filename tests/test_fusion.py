@@ -8,14 +8,17 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.optimize import minimize
 
 from benchmarks.calibration import stated_and_right
 from benchmarks.problems import CASES, Problem, class_means, simulated
 from tests import oracles
 from tests.pretend_gpu import PretendGPU
-from tests.search.states import random_problem
+from tests.search.states import random_problem, state_of
 from torch_spahm import BetaBernoulli, ConvergenceWarning, Gaussian, InputError, fuse
 from torch_spahm.families import NormalInverseWishart
+from torch_spahm.prior import BlockPrior
+from torch_spahm.search.clients import Clients
 from torch_spahm.search.confidence import SHIFT, SLOPE
 from torch_spahm.search.state import State
 
@@ -71,18 +74,34 @@ def test_the_problem_on_which_the_papers_cost_cycles_converges():
     assert fusion.log_joint == pytest.approx(best)
 
 
-def test_no_refit_lowers_the_log_joint(monkeypatch):
-    refit, rises = State.refit, []
+@pytest.mark.parametrize("start", [0, -1])
+def test_refits_climb_to_the_maximum_of_the_log_joint(start):
+    problem = simulated(6, 25, 1, 1.5, 0.5)
+    points, labels = np.concatenate(problem.local_atoms), np.concatenate(problem.truth)
+    atoms, sizes = torch.tensor(points), np.array([len(own) for own in problem.truth])
+    family = Gaussian(degrees_of_freedom=np.inf, client_degrees_of_freedom=np.inf)
+    learner = family._learner(atoms, torch.tensor(np.arange(6).repeat(sizes)))
+    likelihood = learner.likelihood(learner.starts[start], atoms, sizes)
+    states = [State.of(Clients(sizes), likelihood, BlockPrior.tabulate(1, 2, 6), labels)]
+    for _ in range(4):  # the prior is given, and `fitted` has no guard, so each step is EM's own
+        states.append(states[-1].fitted(FIXED["prior"]))
 
-    def watched(state, *args):
-        fitted = refit(state, *args)
-        rises.append(fitted.log_joint - state.log_joint)
-        return fitted
+    def loss(x):
+        blocks = (points[labels == label] for label in np.unique(labels))
+        return -sum(oracles.dense_log_marginal(block, x[0], *np.exp(x[1:])) for block in blocks)
 
-    monkeypatch.setattr(State, "refit", watched)
-    fuse(class_means("digits", 12, 3, 6).local_atoms)
-    assert min(rises) >= 0
-    assert max(rises) > 1
+    best = oracles.buffet_log_prior(problem.truth, 1, 2) - minimize(loss, [0, 3, 0]).fun
+    scores = [state.log_joint for state in states]
+    assert scores[0] < best - 1
+    assert np.diff(scores).min() > -1e-9
+    assert scores[-1] == pytest.approx(best, abs=1e-4)
+
+
+def test_a_refit_that_lowers_the_log_joint_is_refused(monkeypatch):
+    local_atoms = [[[0.0]], [[0.1]]]
+    better, worse = (state_of(local_atoms, [[0], [label]]) for label in (0, 1))
+    monkeypatch.setattr(State, "fitted", lambda state, given: worse if state is better else better)
+    assert better.refit(BetaBernoulli()) is worse.refit(BetaBernoulli()) is better
 
 
 @settings(max_examples=20)
@@ -281,7 +300,13 @@ def test_not_converging_warns_and_names_the_argument():
     assert not fusion.converged
 
 
-def test_importing_the_package_loads_no_heavy_dependency():
-    heavy = "{'flwr', 'gpytorch', 'pandas', 'matplotlib', 'sklearn', 'numba'}"
-    code = f"import sys, torch_spahm; print(sorted({heavy} & set(sys.modules)))"
+def test_the_packages_own_names_load_on_demand_and_need_only_torch():
+    code = """
+import sys, torch_spahm
+assert set(torch_spahm.__all__) <= set(dir(torch_spahm))
+assert not hasattr(torch_spahm, "fuze")
+assert torch_spahm.families.Gaussian is torch_spahm.Gaussian
+from torch_spahm import *
+print(sorted({"flwr", "gpytorch", "pandas", "matplotlib", "sklearn", "numba"} & set(sys.modules)))
+"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

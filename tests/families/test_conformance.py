@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from tests.families.cases import SOURCES, USER_FAMILIES
 from tests.families.integrals import INTEGRALS
-from torch_spahm import Fusion, InputError, families, fuse
+from tests.oracles import dense_log_marginal
+from torch_spahm import Fusion, Gaussian, InputError, families, fuse
 from torch_spahm.families import Family
 from torch_spahm.families.monte_carlo import _sobol
 
@@ -42,7 +43,13 @@ def test_marginal_and_estimate_equal_numerical_integration(name, device):
     assert integral.family.log_marginal(0 * block).item() == pytest.approx(0, abs=1e-12)
 
 
-@every_source
+def has_fast_gains(name):
+    """The weighted Gaussian overrides `log_predictive`, but only to call the generic one."""
+    own = type(SOURCES[name].family).log_predictive
+    return own is not Family.log_predictive and name != "weighted"
+
+
+@pytest.mark.parametrize("name", [name for name in SOURCES if has_fast_gains(name)])
 def test_fast_gains_equal_the_generic_ones(name, device):
     family = fused(name).family
     local = np.concatenate(SOURCES[name].draw(seed=1)[0])
@@ -52,6 +59,30 @@ def test_fast_gains_equal_the_generic_ones(name, device):
     for pair in [(atoms, blocks), (batched, blocks), (batched, blocks.view(2, 3, -1))]:
         fast, generic = family.log_predictive(*pair), Family.log_predictive(family, *pair)
         assert_close(fast, generic, rtol=1e-8, atol=1e-7)
+
+
+def test_weighted_gains_equal_a_dense_gaussians(device):
+    values = {"mean": [1.0, -2.0], "prior_variance": [4.0, 0.5], "noise_variance": [2.0, 0.7]}
+    family, rng = Gaussian(**values, weighted=True), np.random.default_rng(0)
+    local = np.c_[rng.normal(0, 2, (7, 2)), [0.2, 40, 3, 1, 500, 0.5, 8]]
+    newcomers, members = np.arange(3), [[3], [4, 5, 6], []]
+
+    def dense(rows):
+        block = local[rows]
+        return dense_log_marginal(block[:, :2], **values, weights=block[:, 2]) if rows else 0
+
+    expected = np.array([[dense([*own, n]) - dense(own) for own in members] for n in newcomers])
+    atoms = torch.tensor(local, device=device)
+    table = family.statistics(atoms)
+    blocks = torch.stack([table[own].sum(0) for own in members])
+    assert family.log_predictive(table[:3], blocks).cpu().numpy() == pytest.approx(expected)
+
+    # The search has compiled loops of its own for the same gains.
+    likelihood = family._likelihood(atoms, np.array([len(local)]))
+    table, pairs = likelihood.statistics(), np.tile(np.arange(3), (3, 1))
+    blocks = torch.stack([table[own].sum(0) for own in members])
+    gains = likelihood.gains(newcomers, blocks, pairs, table, np.full_like(pairs, -1))
+    assert gains == pytest.approx(expected)
 
 
 @every_source
