@@ -5,7 +5,8 @@ import torch
 
 from benchmarks.problems import simulated
 from torch_spahm import FormatError, Fusion, fuse
-from torch_spahm._storage import atomic_path, write_tensors
+from torch_spahm._atomic import atomic_path
+from torch_spahm._storage import write_tensors
 
 ATOMS = simulated(6, 8, 3, 0.3).local_atoms
 

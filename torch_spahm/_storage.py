@@ -1,12 +1,8 @@
-"""Files that are written whole or not at all, and versioned tensor files without pickle."""
+"""Versioned tensor files, without pickle."""
 
-import errno
 import hashlib
 import json
-import os
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from torch_spahm._atomic import PathLike, atomic_path
 from torch_spahm.errors import FormatError
-
-PathLike = str | os.PathLike[str]
-
-
-@contextmanager
-def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path, with the same suffix, that replaces `path` if the block succeeds."""
-    target = Path(path)
-    if target.is_dir():
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(target))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    # Only the name's end is kept, or the prefix could take it past the file system's limit.
-    scratch = target.with_name(f".partial-{uuid.uuid4().hex[:8]}-{target.name[-50:]}")
-    try:
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def write_tensors(

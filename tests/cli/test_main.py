@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import torch_spahm
+from torch_spahm.cli import _app
 from torch_spahm.cli._terminal import Column, print_scores, print_table
 from torch_spahm.experiments._study import Summary
 
@@ -27,6 +28,7 @@ def test_a_usage_mistake_is_one_line(cli, arguments, cause):
     assert cause in err
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # if GPyTorch is first imported here
 def test_ctrl_c_ends_quietly(cli, monkeypatch):
     def interrupt(**_):
         raise KeyboardInterrupt
@@ -51,8 +53,18 @@ def test_tables_suit_an_ascii_terminal(monkeypatch):
     assert b"1.50 +/- 0.25" in terminal.buffer.getvalue()
 
 
-@pytest.mark.slow
-def test_the_command_starts_without_the_heavy_libraries():
-    code = "import sys, torch_spahm.cli; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"flwr", "gpytorch", "matplotlib", "pandas"} & set(loaded)
+def test_help_needs_no_heavy_library():
+    commands = [command.callback.__name__ for command in _app.registered_commands]
+    calls = [[], ["--version"], ["--help"], *([command, "--help"] for command in commands)]
+    code = f"""
+import contextlib, sys
+from torch_spahm.cli import main
+for arguments in {calls}:
+    with contextlib.suppress(SystemExit):
+        main(arguments)
+print(*sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], encoding="utf-8")
+    assert printed.count("Usage:") == len(calls) - 1
+    heavy = {"flwr", "gpytorch", "matplotlib", "numpy", "pandas", "torch"}
+    assert not heavy & set(printed.splitlines()[-1].split())

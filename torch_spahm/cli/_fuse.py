@@ -3,18 +3,20 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
 import torch_spahm
-from torch_spahm import families
-from torch_spahm._storage import atomic_path
+from torch_spahm._atomic import atomic_path
 from torch_spahm.cli._csv import write_csv
 from torch_spahm.cli._options import Decimal, Header
 from torch_spahm.cli._terminal import complain, print_table, printable, progress_bars, say
 from torch_spahm.errors import InputError
 from torch_spahm.experiments._study import prepare_folder, track
+
+if TYPE_CHECKING:
+    from torch_spahm.families import Family
 
 _OUTPUTS = ("atoms.csv", "assignments.csv", "fusion.safetensors", "sharing.png")
 
@@ -105,7 +107,9 @@ def fuse(
     say(f"Wrote {', '.join(map(str, outputs))}")
 
 
-def _family(name: str, noise: float | None, isotropic: bool, weighted: bool) -> families.Family:
+def _family(name: str, noise: float | None, isotropic: bool, weighted: bool) -> "Family":
+    from torch_spahm import families
+
     if name == "gaussian":
         variance = None if noise is None else noise**2
         return families.Gaussian(noise_variance=variance, isotropic=isotropic, weighted=weighted)

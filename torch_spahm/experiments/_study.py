@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rich.progress import Progress
 
-from torch_spahm._storage import atomic_path
+from torch_spahm._atomic import atomic_path
 from torch_spahm.errors import InputError
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rich.progress import Progress
 
-from torch_spahm._storage import atomic_path
+from torch_spahm._atomic import atomic_path
 from torch_spahm.experiments._study import Repetition, Scores, Summary, run_study, track
 from torch_spahm.experiments.simulation import _trial
 from torch_spahm.plots import Figure
