@@ -1,0 +1,66 @@
+"""Segment an image, and describe its segments as atoms."""
+
+from typing import Any
+
+import numpy as np
+
+from torch_spahm._checks import convert_array, require_count
+from torch_spahm.errors import InputError
+from torch_spahm.segments._image import read, resample
+from torch_spahm.segments._model import Model, Settings
+from torch_spahm.segments._search import search
+from torch_spahm.segments._superpixels import histograms, superpixels
+
+
+def segment(image: Any, seed: int = 0) -> np.ndarray:
+    """Divide an image into connected segments, and find how many there are.
+
+    Args:
+        image: (H, W) grey, or (H, W, C) with the channels of grey, grey and alpha, RGB or RGBA.
+            Floats run from 0 to 1, uint16 to 65535, and other integers to 255. An image of more
+            than about 154,000 pixels is segmented at that size.
+        seed: Draws the start and the moves. Global random state is not touched.
+
+    Returns:
+        (H, W) int32 labels from 0, the largest segment, with no gaps.
+
+    Raises:
+        InputError: For another shape or range, or fewer than 16 pixels a side.
+    """
+    require_count(seed, "seed", least=0)
+    lab, shape = read(image)
+    parts, random = superpixels(lab), np.random.default_rng(seed)
+    model = Model(parts, Settings())
+    labels = parts.pieces(search(model, model.start(random), random))[parts.index]
+    ranks = np.argsort(np.argsort(-np.bincount(labels.ravel()), kind="stable"))
+    return resample(ranks.astype(np.int32)[labels], shape)
+
+
+def describe(image: Any, labels: Any) -> np.ndarray:
+    """Return one atom a segment, for `fuse` with ``family=DirichletMultinomial()``.
+
+    Args:
+        image: As for `segment`.
+        labels: (H, W) integers from 0 to K - 1, from `segment` or from anywhere else.
+
+    Returns:
+        (K, 1380) rows that sum to 1: a histogram of colour and then one of texture, each with half
+        of the mass. They say nothing of where a segment lies, or of its size.
+
+    Raises:
+        InputError: For an image that `segment` refuses, or labels that do not fit it.
+    """
+    lab, shape = read(image)
+    labels = convert_array(labels, "labels", np.asarray, "an array of integers ({}).")
+    if labels.shape != shape or labels.dtype.kind not in "biu":
+        raise InputError(
+            f"labels: expected integers of shape {shape}, got {labels.dtype} of {labels.shape}."
+        )
+    count, index = int(labels.max()) + 1, resample(labels, lab.shape[:2]).astype(np.intp)
+    if (found := len(np.unique(index))) != count or labels.min() < 0:
+        raise InputError(
+            f"labels: expected every label from 0 to {count - 1} and no other, got {found} "
+            f"from {labels.min()} up. Renumber them, and merge any specks that vanish when the "
+            f"image is read at {index.shape}."
+        )
+    return np.hstack(histograms(lab, index, count)) / 2
