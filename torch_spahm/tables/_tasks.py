@@ -11,7 +11,7 @@ from sklearn.impute import KNNImputer
 
 from torch_spahm import gp, mixtures
 from torch_spahm.aggregation import Aggregator, Arrays, Client, Fused, run_rounds
-from torch_spahm.tables._classifier import Classifier, fit_classifier, probabilities
+from torch_spahm.gp._classifier import Classifier, fit_classifier, probabilities
 from torch_spahm.tables._encoding import Encoding
 
 LEARNING_ROWS = 2000
