@@ -42,12 +42,6 @@ PAGES = {
 }
 
 
-def rows(request):
-    random = np.random.default_rng(0)
-    data = [10 * random.integers(j, j + 2, (60, 1)) + random.normal(size=(60, 2)) for j in range(3)]
-    return {"data": data, "new_rows": data[0][:5]}
-
-
 def sequences(request):
     hmmlearn = pytest.importorskip("hmmlearn.hmm")
     clients = [simulate(CORNERS, states=[j, j + 1], seed=j).sequences for j in range(2)]
@@ -99,7 +93,6 @@ def the_curve_is_recovered(names):
 
 GIVEN = {
     "docs/hidden-markov-models.md": sequences,
-    "docs/mixtures.md": rows,
     "docs/noaa-data.md": stand_in_for_noaa,
     "docs/tables.md": shops,
     "docs/topics.md": books,
