@@ -168,6 +168,35 @@ def test_intervals_hold_the_truth_with_many_coarse_clients():
     data, test = sites(200, 100)
     models = [gp.fit_sparse_gp(x, y, 12, max_iterations=40) for x, y in data]
     assert score(gp.fuse_models(models), test)[1] > 0.85
+    late = gp.fuse_models([gp.fuse_models(models[1:]), models[0]])
+    assert score(late, test)[1] > 0.85
+
+
+def test_intervals_are_widened_for_coarse_clients_and_not_for_distant_ones():
+    def widening(models):
+        arrays = gp.fuse_models(models).to_arrays()
+        wide, narrow = (
+            gp.FusedGP.from_arrays({**arrays, "root": arrays[name]}).predict(X).stddev
+            for name in ("root", "narrow_root")
+        )
+        assert (wide >= narrow - 1e-12).all()
+        return (wide / narrow).median()
+
+    coarse = [m.SGPR(*m.rows(0, 3, seed=j), grid(0.1 * j, 2.31 + 0.1 * j, 3)) for j in range(8)]
+    distant = [m.SGPR(*m.rows(9 * j, 9 * j + 3), POINTS + 9 * j) for j in range(8)]
+    assert widening(coarse) > 2
+    assert widening(distant) < 1.05
+
+
+def test_a_late_site_counts_as_one_among_those_that_have_gone(tmp_path):
+    models = [m.SGPR(*m.rows(0, 3, seed=j), grid(0.1 * j, 2.5 + 0.1 * j, 5)) for j in range(6)]
+    models[-1].likelihood.noise = 100 * m.NOISE
+    gp.fuse_models(models[:-1]).save(tmp_path / "early")
+    early = gp.FusedGP.load(tmp_path / "early")
+    late, whole = gp.fuse_models([early, models[-1]]), gp.fuse_models(models)
+    assert_close(late.noise, whole.noise, 1e-9)
+    assert_close(late.predict(X).mean, whole.predict(X).mean, 0.05)
+    assert (late.predict(X).stddev / whole.predict(X).stddev).log().abs().median() < 0.3
 
 
 @pytest.mark.parametrize("with_rows", [False, True])

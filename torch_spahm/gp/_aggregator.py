@@ -17,18 +17,22 @@ from torch_spahm.gp._agreement import common_description
 from torch_spahm.gp._factors import median, widened
 from torch_spahm.gp._fine import rounds as fine
 from torch_spahm.gp._fused import ABOUT, FusedGP, check_prior, prior_of, read_fused, write_fused
+from torch_spahm.gp._linalg import pack_lower
 from torch_spahm.gp._match import Matched, Search, kernel_family, paper_family
 from torch_spahm.gp._messages import (
     EXACT_MODES,
     GRADIENT,
     MODES,
+    NARROW,
     REFINE,
     Layout,
+    clients_behind,
+    narrowed,
     on_device,
     write_prior,
 )
 from torch_spahm.gp._points import enlarged
-from torch_spahm.gp._posterior import Basis
+from torch_spahm.gp._posterior import Basis, Posterior
 from torch_spahm.gp._prior import Prior, decode, summarize
 from torch_spahm.gp._rows import as_inputs, column_names
 from torch_spahm.gp._search import hyperparameter_scale
@@ -231,10 +235,13 @@ class GPAggregator(Aggregator):
         }
         has_noise = "noise" in reply or (self._ends_with_sums and "known_noise" not in reply)
         optional = {"limits": (2, *shapes["hyperparameters"]), "counts": shapes["atoms"][:1]}
+        optional["num_clients"] = ()
         shapes |= {name: shape for name, shape in optional.items() if name in reply}
         require_shapes(reply, {**shapes, **({"noise": layout.tasks} if has_noise else {})})
         if has_noise and not (reply["noise"] > 0).all():
             raise InputError(f"noise: expected a positive variance, got {reply['noise'].tolist()}")
+        if reply.get("num_clients", 1) < 1:
+            raise InputError(f"num_clients: expected at least 1, got {float(reply['num_clients'])}")
         if self.points is not None and self.points.shape[1] != layout.width:
             raise InputError(
                 f"expected {self.points.shape[1]} features, as `points` has, got {layout.width}"
@@ -248,6 +255,7 @@ class GPAggregator(Aggregator):
                 raise InputError(f"feature_names: expected the columns {wanted}, got {names}")
         if self.mode != "paper":
             _messages.check_factor(reply, layout)
+            _messages.check_factor(narrowed(reply), layout)
         prior, probe = self._prior_of(reply), layout.points(atoms[:8])
         try:
             mean, covariance = prior.mean(probe), prior.covariance(probe)
@@ -265,23 +273,32 @@ class GPAggregator(Aggregator):
         order = sorted(range(len(replies)), key=lambda j: replies[j]["atoms"].tolist())
         uploads = [replies[j] for j in order]
         hyperparameters = torch.stack([upload["hyperparameters"] for upload in uploads])
-        prior = self._prior_of({**uploads[0], "hyperparameters": median(hyperparameters)})
-        noises = [upload["noise"] for upload in uploads if "noise" in upload]
-        noise = torch.stack(noises).mean(0) if noises else None
+        clients = clients_behind(uploads)
+        prior = self._prior_of({**uploads[0], "hyperparameters": median(hyperparameters, clients)})
+        noises, noise = [upload["noise"] for upload in uploads if "noise" in upload], None
+        if noises:
+            weights = clients_behind([upload for upload in uploads if "noise" in upload])
+            noise = (torch.stack(noises, dim=-1) * weights).sum(-1) / weights.sum()
         if self.mode == "paper":
             family = paper_family(torch.cat([upload["atoms"] for upload in uploads]))
             matched = self._matched(uploads, prior, family)
             points = matched.atoms[:, : prior.width]
             state = write_prior(prior, points, noise) | {"atoms": matched.atoms}
         else:
-            search = Search.of(uploads, prior)
+            search = Search.of([*map(narrowed, uploads)], prior)
             matched, basis = self._place_points(uploads, search, prior)
             posterior = search.posterior(basis)
             if self.mode == "posterior":
+                about["narrow_root"] = pack_lower(posterior.root)
+                if any(NARROW + "targets" in upload for upload in uploads):
+                    # An earlier fusion's error stays in the intervals, but costs it no weight.
+                    wide = Search.of(uploads, prior).posterior(basis)
+                    posterior = Posterior(basis, posterior.mean, wide.root)
                 posterior = widened(posterior, search.factors)
             fused = FusedGP(posterior, noise)
             state = {**write_fused(fused), **self._begin(fused, search, noises)}
-        state |= {**self.request(MATCH, {}), **about, "counts": matched.counts}
+        about |= {"counts": matched.counts, "num_clients": clients.sum()}
+        state |= {**self.request(MATCH, {}), **about}
         return Aggregate(state, [matched.assignments[order.index(j)] for j in range(len(order))])
 
     def _place_points(

@@ -11,15 +11,19 @@ from torch_spahm._arrays import pack_words
 from torch_spahm.aggregation import MATCH, Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.gp import _upload
+from torch_spahm.gp._factors import Factor
 from torch_spahm.gp._fine import rounds as fine
 from torch_spahm.gp._fused import FusedGP, read_fused
+from torch_spahm.gp._linalg import unpack_lower
 from torch_spahm.gp._messages import (
     EXACT_MODES,
     GRADIENT,
     MODES,
+    NARROW,
     REFINE,
     SUMS,
     on_device,
+    write_factor,
     write_prior,
     write_sums,
 )
@@ -267,6 +271,12 @@ class FusedClient:
         fused._warn_of_fine_layer("Fusing again keeps")
         upload = _upload.of_posterior(fused._posterior, fused.noise) | fused._about
         upload["counts"] = fused.counts.clamp_min(1)
+        kept = fused._for_late_sites
+        upload["num_clients"] = kept.get("num_clients", upload["counts"].max().double())
+        if mode == "posterior" and "narrow_root" in kept:
+            wide = fused._posterior
+            narrow = Posterior(wide.basis, wide.mean, unpack_lower(kept["narrow_root"]))
+            upload |= {NARROW + k: v for k, v in write_factor(Factor.of_posterior(narrow)).items()}
         return _upload.without_factor(upload) if mode == "paper" else upload
 
 

@@ -168,7 +168,12 @@ def value_noise(prior: Prior, points: Tensor, noise: Tensor | None) -> Tensor:
     return 0.01 * prior.variance(points).mean(-1) if noise is None else noise
 
 
-def median(values: Tensor) -> Tensor:
-    """Return the median along the first dimension, halfway between the middle two if even."""
-    ordered = values.sort(dim=0).values
-    return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
+def median(values: Tensor, counts: Tensor | None = None) -> Tensor:
+    """Return the median along the first dimension, halfway between the middle two if even.
+
+    Each of the J values is taken `counts`, (J,), times.
+    """
+    ordered, order = values.sort(dim=0)
+    up_to = (torch.ones_like(order) if counts is None else counts[order]).cumsum(0)
+    middle = torch.stack([(2 * up_to < up_to[-1]).sum(0), (2 * up_to <= up_to[-1]).sum(0)])
+    return ordered.gather(0, middle).sum(0) / 2

@@ -28,6 +28,9 @@ ABOUT = ("feature_names", "likelihood", "known_noise", "logits")
 """What a fused GP keeps of its clients' models, where they sent it: the names of their columns and
 of their likelihood, and marks that each row's noise was known or a softmax's weights folded in."""
 
+_FOR_LATE_SITES = ("num_clients", "narrow_root")
+"""How many clients a fused GP stands for, and the root of its covariance before it was widened."""
+
 
 class Predictor:
     """Turns a mean, a covariance and a noise level, all in float64, into GPyTorch's predictions."""
@@ -120,6 +123,7 @@ class FusedGP(Fused, Predictor):
         self._about = {name: value for name, value in (about or {}).items() if name in ABOUT}
         if "feature_names" in self._about:
             self.feature_names = unpack_words(self._about, "feature_names")
+        self._for_late_sites = {k: v for k, v in (about or {}).items() if k in _FOR_LATE_SITES}
         self._fine = FineLayer.read(about or {})
         unknown = posterior.mean.new_zeros(posterior.mean.shape[-1], dtype=torch.int64)
         self.counts = unknown if counts is None else counts
@@ -182,7 +186,8 @@ class FusedGP(Fused, Predictor):
     def _write(self) -> Arrays:
         mode = torch.tensor(MODES.index("posterior"))
         layer = self._fine.write() if self._fine else {}
-        return write_fused(self) | self._about | layer | {"counts": self.counts, "mode": mode}
+        about = self._about | self._for_late_sites | {"counts": self.counts, "mode": mode}
+        return write_fused(self) | layer | about
 
     def __repr__(self) -> str:
         count, width = self._posterior.basis.points.shape
@@ -254,9 +259,9 @@ def read_fused(arrays: Arrays, like: Prior | None) -> FusedGP:
     basis = Basis(prior, layout.points(arrays["atoms"]))
     check_prior(prior, basis.points, arrays)
     if "mean" in arrays:
-        require_shapes(
-            arrays, {"mean": (*prior.tasks, size), "root": (*prior.tasks, packed_size(size))}
-        )
+        roots = ["root", *arrays.keys() & {"narrow_root"}]
+        shapes = dict.fromkeys(roots, (*prior.tasks, packed_size(size)))
+        require_shapes(arrays, {"mean": (*prior.tasks, size), **shapes})
         posterior = Posterior(basis, arrays["mean"], unpack_lower(arrays["root"]))
         return FusedGP(posterior, noise, counts, arrays)
     require_shapes(arrays, {"counts": (size,)})

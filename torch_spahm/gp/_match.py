@@ -12,7 +12,7 @@ from torch_spahm.aggregation import Arrays
 from torch_spahm.families import Family, Gaussian
 from torch_spahm.fusion import Fusion
 from torch_spahm.gp._factors import Factor, condition, median, merged, stacked
-from torch_spahm.gp._messages import Layout, read_factor, read_limits
+from torch_spahm.gp._messages import Layout, clients_behind, read_factor, read_limits
 from torch_spahm.gp._metric import lengthscales, log_spreads
 from torch_spahm.gp._points import enlarged, member_means, most_informative
 from torch_spahm.gp._posterior import Basis, Posterior
@@ -166,14 +166,15 @@ def _weights(uploads: Sequence[Arrays], prior: Prior) -> Tensor:
     The fused GP has one noise, so no row is taken to be more precise than a typical client's.
     Where the noise is not known, the clients' prior variances show the scale of their targets.
     """
+    clients = clients_behind(uploads)
     if all("noise" in upload for upload in uploads):
         noises = torch.stack([upload["noise"] for upload in uploads])
-        return (noises / median(noises)).clamp_max(1)
+        return (noises / median(noises, clients)).clamp_max(1)
     variances = torch.stack(
         [
             prior.at(upload["hyperparameters"]).variance(upload["atoms"][:, : prior.width]).mean(-1)
             for upload in uploads
         ]
     )
-    ratios = variances / median(variances)
+    ratios = variances / median(variances, clients)
     return torch.where(ratios < 1 / _USUAL_RATIO, ratios, 1.0)

@@ -1,5 +1,6 @@
 """The arrays that clients and the server exchange, and the checks on those from clients."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ EXACT_MODES = ("exact", "personal", "fine")
 SUMS = "sums"
 GRADIENT = "gradient"
 REFINE = "refine"
+NARROW = "narrow/"
 
 _INTEGERS = ("blueprint", "counts", "feature_names", "likelihood")
 _ROUNDING = 1e-8
@@ -81,6 +83,17 @@ def read_factor(reply: Arrays, layout: Layout) -> Factor:
     if len(points) != targets.shape[-1]:
         points = points.reshape(*layout.tasks, -1, layout.width)
     return Factor(points, unpack_lower(reply["precision_root"]), targets)
+
+
+def narrowed(reply: Arrays) -> Arrays:
+    """Give a fused GP's upload the factor that it had before its covariance was widened."""
+    own = {k.removeprefix(NARROW): v for k, v in reply.items() if k.startswith(NARROW)}
+    return {**reply, **own}
+
+
+def clients_behind(uploads: Sequence[Arrays]) -> Tensor:
+    """Return how many clients each upload stands for, (J,). Only a fused GP's has several."""
+    return torch.stack([u.get("num_clients", u["atoms"].new_ones(())) for u in uploads])
 
 
 def check_factor(reply: Arrays, layout: Layout) -> None:
