@@ -91,8 +91,7 @@ def test_letters_beyond_latin_1(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *((RUSSIAN, encoding) for encoding in ("cp1251", "utf-8", "utf-16")),
-        (f"{LICENCE}{RUSSIAN * 20}{LICENCE}", "cp1251"),
+        *((RUSSIAN, encoding) for encoding in ("utf-8", "utf-16")),
         (f"{LICENCE}It cost £5 à la carte.{LICENCE}", "latin-1"),
         *((text, "cp1252") for text in ("é", "à Paris", "Boötes, 422", "£ 5", "2°.", "Wait … “x”")),
         *((text, "utf-8") for text in ("é", "§ 8", "copies of Project Gutenberg™ works")),
@@ -112,8 +111,13 @@ def test_a_control_code_of_latin_1_spoils_no_letter(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [RUSSIAN.encode() * 9 + b"\xa9", ("海のそばの小さな店。\n" * 30).encode("shift_jis")],
-    ids=["mixed", "unknown"],
+    [
+        RUSSIAN.encode() * 9 + b"\xa9",
+        BODY.encode() + BODY.encode("latin-1"),
+        ("海のそばの小さな店。\n" * 30).encode("shift_jis"),
+        f"{LICENCE}{RUSSIAN}{LICENCE}".encode("cp1251"),
+    ],
+    ids=["stray byte", "mixed", "japanese", "cyrillic"],
 )
 def test_text_that_fits_no_encoding_draws_a_warning(tmp_path, content):
     (tmp_path / "a.txt").write_bytes(content)
@@ -127,6 +131,12 @@ def test_the_sample_of_a_long_file_may_end_within_a_letter(tmp_path, monkeypatch
     monkeypatch.setattr(_files, "_SAMPLE_BYTES", size if encoding == "utf-8" else 4 * size)
     (tmp_path / "a.txt").write_bytes((text := "Mer 🌊🌊🌊🌊 " * 50 + "Fin").encode(encoding))
     assert read_books(tmp_path)[0].text == text
+
+
+def test_a_file_that_starts_as_ascii_is_utf_8(tmp_path, monkeypatch):
+    monkeypatch.setattr(_files, "_SAMPLE_BYTES", 100)
+    (tmp_path / "a.txt").write_bytes((LICENCE + BODY).encode())
+    assert read_books(tmp_path)[0].text == LICENCE + BODY
 
 
 def test_gutenbergs_books_are_read_in_their_recorded_encodings(real_data):

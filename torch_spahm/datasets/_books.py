@@ -32,9 +32,9 @@ class Book(NamedTuple):
 def read_books(folder: PathLike) -> list[Book]:
     """Read every ``.txt`` file under a folder, in the order of their names.
 
-    Each may be compressed or in a zip, and in UTF-8, UTF-16, UTF-32, Latin-1, Windows-1252 or
-    Windows-1251. Project Gutenberg's header and footer are removed. Hidden files and files of word
-    vectors are passed over.
+    Each may be compressed or in a zip, and in UTF-8, UTF-16, UTF-32, Latin-1 or Windows-1252.
+    Project Gutenberg's header and footer are removed. Hidden files and files of word vectors are
+    passed over.
 
     Raises:
         InputError: If there is no such folder, no book in it, or two books of one name.

@@ -4,7 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
-import math
+import re
 import tarfile
 import warnings
 import zlib
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-import charset_normalizer
+import chardet
 
 from torch_spahm.errors import FormatError
 
@@ -22,7 +22,9 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
-_SUPERSETS = {"utf_8": "utf_8_sig", "latin_1": "cp1252"}
+# With a second one-byte encoding to choose from, a table's few accents are often misread.
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252"
+_NOT_WESTERN = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80|[\x80-\xff]{5}")  # UTF-8, or a word
 _SAMPLE_BYTES = 1 << 23  # word vectors run to gigabytes
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _DAMAGE = (EOFError, gzip.BadGzipFile, lzma.LZMAError, tarfile.TarError, zlib.error)
@@ -78,29 +80,11 @@ def is_hidden(relative: Path | PurePosixPath) -> bool:
 
 def as_text(file: IO[bytes], name: str) -> io.TextIOWrapper:
     """Decode a seekable file, with every kind of line end read as a newline."""
-    sample = bytearray(file.read(_SAMPLE_BYTES))
-    while not sample[-1:].isascii() and (more := file.read(4)):  # so as not to cut a character
-        sample += more
-    file.seek(0)
+    sample = peek(file, _SAMPLE_BYTES)
     if sample.startswith(_WORKBOOKS):
         raise FormatError(f"{name} is a workbook or a zip file. Unpack it, or save it as CSV.")
-    encoding = _likeliest_encoding(bytes(sample), name)
-    return io.TextIOWrapper(file, _SUPERSETS.get(encoding, encoding), errors="replace")
-
-
-def _likeliest_encoding(sample: bytes, name: str) -> str:
-    """Add to charset-normalizer's measure of disorder a price for each less usual encoding.
-
-    Its own best match takes a lone é for Cyrillic, and a ™ in UTF-8 for three letters.
-    """
-    chance = 20 / (len(sample) + 1)  # the disorder that one odd word can bring to a short file
-    prices = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1.5, "latin_1": 1.5}
-    prices |= {"cp1251": 1.65 + chance, "utf_16_le": 2.6, "utf_16_be": 2.6}
-    matches = charset_normalizer.from_bytes(
-        sample, steps=16, threshold=math.inf, cp_isolation=list(prices), preemptive_behaviour=False
-    )
-    disorder = {each: match.chaos for match in matches for each in match.could_be_from_charset}
-    best = min(disorder, key=lambda each: disorder[each] + prices[each])
-    if prices[best] and disorder[best] > 0.2 + chance:
-        warnings.warn(f"{name} looks garbled when read as {best}. Save it as UTF-8.", stacklevel=2)
-    return best
+    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS.split())
+    encoding = (found["encoding"] or "ascii").replace("ascii", "utf-8")  # for the rest of the file
+    if encoding == "Windows-1252" and _NOT_WESTERN.search(sample):
+        warnings.warn(f"{name} looks garbled as Windows-1252. Save it as UTF-8.", stacklevel=2)
+    return io.TextIOWrapper(file, encoding, errors="replace")
