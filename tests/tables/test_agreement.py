@@ -8,6 +8,7 @@ from torch_spahm.datasets._table import Spelling
 from torch_spahm.errors import InputError
 from torch_spahm.tables import TableAggregator
 from torch_spahm.tables._agreement import agree
+from torch_spahm.tables._columns import days as read_days
 from torch_spahm.tables._holdout import held_out
 from torch_spahm.tables._records import pack
 from torch_spahm.tables._site import Site
@@ -94,6 +95,7 @@ def test_skewed_amounts_become_logarithms():
         (["no", "yes"], ["Yes", "yes", "maybe"], {}, ["maybe", "no", "yes"]),
         ([0, 10], [2.0, np.nan], {}, ["0", "2", "10"]),
         ([True, False], [True], {}, ["False", "True"]),
+        ([True, False], [0, 1], {}, ["0", "1"]),
         ([0, 10], [2], {"task": "regression"}, []),
         (range(20), [2], {}, []),
     ],
@@ -140,3 +142,39 @@ def test_a_spreadsheets_furniture_is_not_data(tmp_path):
     path.write_text("Sales\n\nitem,cost\na,$2.50\nitem,cost\nb,($1.25)\nTotal,$1.25\n")
     with pytest.warns(UserWarning, match="dropped the last row, 'Total'"):
         assert read_rows(path, "Cost").tolist() == [[2.5], [-1.25]]
+
+
+def test_one_sites_spelling_is_not_forced_on_another(tmp_path):
+    days = pd.date_range("2021-01-01", periods=60, freq="9D")
+    frame = shop(0).assign(sold=days, weight=1.111 + np.arange(60) // 30)
+    frame[["size", "price"]] = frame[["size", "price"]].round(3)
+    paths = [tmp_path / name for name in ("a.csv", "b.csv", "c.xlsx")]
+    frame.to_csv(paths[0], sep=";", decimal=",", date_format="%d/%m/%Y")
+    frame.to_csv(paths[1], date_format="%m/%d/%Y", columns=frame.columns.drop("weight"))
+    frame.to_excel(paths[2])
+    settings = TableAggregator("price").settings
+    for table in read_sites(paths, None, settings, Spelling("dmy", ","), []).values():
+        for name in {"size", "price", "weight"}.intersection(table.cells):
+            np.testing.assert_allclose(table.numbers(name), frame[name])
+        assert (np.diff(read_days(table, "sold")) == 9).all()
+
+
+def test_a_site_may_be_called_na():
+    frame = shop(0).assign(region=["NA", "EU", None] * 20)
+    settings, notes = TableAggregator("price").settings, []
+    assert list(read_sites(frame, "region", settings, Spelling(), notes)) == ["EU", "NA"]
+    assert notes == ["Dropped 20 row(s) with no 'region'."]
+
+
+def test_numbers_with_words_for_blanks_stay_numbers_and_a_few_codes_do_not():
+    frame = shop(0).astype({"size": object}).assign(rooms=["1", "2", "3+"] * 20)
+    frame.loc[::4, "size"] = "not measured"
+    encoding, notes, _, _ = agreed([frame, frame])
+    assert [column.kind for column in encoding.features] == ["category", "category", "number"]
+    assert "30 training cell(s) of 'size', 30 of them other text" in notes
+
+
+@pytest.mark.parametrize("column", ["size", "price"])
+def test_a_site_in_other_units_is_pointed_out(column):
+    frames = {"m": shop(0), "cm": shop(0).assign(**{column: 100 * shop(0)[column]})}
+    assert f"{column!r} is 100 times as large at 'cm' as at 'm'" in agreed(frames)[1]

@@ -5,6 +5,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from tests.tables.sites import NOISE, price, shop, shops
 from torch_spahm import tables
+from torch_spahm.cli._fit import predict
 from torch_spahm.errors import InputError
 from torch_spahm.tables._report import _verdict
 from torch_spahm.tables._summary import Moments
@@ -41,6 +42,20 @@ def test_predicting_says_what_is_missing(report):
         report.model.predict(shop(0).drop(columns="size"))
     with pytest.warns(UserWarning, match="missing: 60 of 'colour'"):
         assert report.model.predict(shop(0).assign(colour="green")).notna().all(axis=None)
+
+
+def test_predicting_in_other_units_draws_a_warning(report):
+    with pytest.warns(UserWarning, match="most values of 'size' lie far"):
+        report.model.predict(shop(0, low=-300, high=300))
+
+
+def test_kept_columns_are_copied_as_they_are(report, tmp_path):
+    report.model.save(tmp_path / "model")
+    kept = {"id": [2**60 + 1, 2**60 + 2], "country": ["NA", "-"]}
+    shop(0, rows=2).assign(**kept).to_parquet(tmp_path / "new")
+    predict(tmp_path / "model", tmp_path / "new", keep="id,country", out=tmp_path / "out")
+    found = pd.read_csv(tmp_path / "out", keep_default_na=False)
+    assert found[["id", "country"]].to_dict("list") == kept | {"country": ["NA", "'-"]}
 
 
 def test_without_a_target_rows_are_clustered():

@@ -126,7 +126,6 @@ def predict(
     model = model / _MODEL if model.is_dir() else model
     _check_inputs([model, file], [out])
 
-    from torch_spahm.datasets._frames import load_table
     from torch_spahm.datasets._names import require
     from torch_spahm.datasets._table import Spelling
     from torch_spahm.tables import FusedTable
@@ -135,7 +134,7 @@ def predict(
     fused, kept = FusedTable.load(model), _names(keep)
     with progress_bars() as progress:
         progress.add_task("Predicting", total=None)
-        table = load_table(file, str(file), Spelling(date_order, decimal), fused.features, kept)
+        table = fused._load(file, Spelling(date_order, decimal), kept)
         copied = {
             name: labels(table, require(name, table.cells.columns, table.name)) for name in kept
         }

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -54,9 +54,26 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     return next((min(found) for found in map(_readings, cells) if len(found) == 1), None)
 
 
+def parse_numbers(cells: Sequence[str], decimal: Callable[[], str | None]) -> list[float]:
+    """Read one column. Its own cells settle its decimal mark if they can, and else `decimal`."""
+    readings = [*map(_readings, cells)]
+    marks = {min(found) for found in readings if len(found) == 1}
+    mark = marks.pop() if len(marks) == 1 else decimal()
+    return [_chosen(cell, found, mark) for cell, found in zip(cells, readings, strict=True)]
+
+
+def as_cell(value: object) -> str:
+    """Write a value as text. The number 1.234 gets a last 0, so as not to be read as 1234."""
+    text = str(value)
+    return text + "0" * (isinstance(value, float) and len({*_readings(text).values()}) > 1)
+
+
 def parse_number(cell: str, decimal: str | None) -> float:
     """Return the cell's value, or NaN. `decimal` settles cells such as ``1,234``."""
-    readings = _readings(cell)
+    return _chosen(cell, _readings(cell), decimal)
+
+
+def _chosen(cell: str, readings: dict[str, float], decimal: str | None) -> float:
     if len(set(readings.values())) < 2:
         return next(iter(readings.values()), math.nan)
     if decimal is None and "," in cell:

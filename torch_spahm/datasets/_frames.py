@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 
 from torch_spahm._storage import PathLike
-from torch_spahm.datasets._cells import is_number, name_key, tidy
+from torch_spahm.datasets._cells import as_cell, is_number, name_key, tidy
 from torch_spahm.datasets._files import decompressed, peek, reporting_damage
 from torch_spahm.datasets._layout import layout_by_names
-from torch_spahm.datasets._names import require
+from torch_spahm.datasets._names import require, resolve
 from torch_spahm.datasets._table import Spelling, Table, is_filled, read_table, respelled
 from torch_spahm.errors import FormatError, InputError
 
@@ -47,7 +47,7 @@ def as_delimited(packed: IO[bytes], name: str) -> IO[bytes]:
     used = [title for title, sheet in sheets.items() if not sheet.empty]
     if len(used) > 1:
         warnings.warn(f"{name}: read only the sheet {used[0]!r}, of {len(used)}.", stacklevel=2)
-    cells = sheets[used[0]].map(lambda cell: tidy(str(cell))) if used else pd.DataFrame()
+    cells = sheets[used[0]].map(lambda cell: tidy(as_cell(cell))) if used else pd.DataFrame()
     return io.BytesIO(cells.to_csv(sep="\t", header=False, index=False).encode())
 
 
@@ -63,20 +63,27 @@ def read_parquet(path: PathLike) -> pd.DataFrame | None:
 
 
 def load_table(
-    source: Any, name: str, spelling: Spelling, known: Collection[str], verbatim: Collection[str]
+    source: Any,
+    name: str,
+    spelling: Spelling,
+    known: Collection[str],
+    verbatim: Collection[str],
+    literal: Collection[str] = (),
 ) -> Table:
     """Take a data frame, which errors call `name`, or read a file with a header.
 
     The `known` names help to find that header, and the `verbatim` columns keep their spelling.
+    So do the `literal` ones, in which even NA is a name and not a blank.
     """
+    verbatim = [*verbatim, *literal]
     if isinstance(source, pd.DataFrame):
-        return _as_table(source, name, spelling)
+        return _as_table(source, name, spelling, literal)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"{name}: expected a data frame or a path, got {type(source).__name__}.")
     path = Path(source)
     name, keys = str(path), {*map(name_key, (*known, *verbatim))} - {""}
     if (frame := read_parquet(path)) is not None:
-        return _as_table(frame, name, spelling)
+        return _as_table(frame, name, spelling, literal)
     with Path(path).expanduser().open("rb") as file, reporting_damage(name):
         table, layout = read_table(
             as_delimited(file, name),
@@ -90,7 +97,7 @@ def load_table(
         raise FormatError(f"{name}: expected a table with a row of column names, found none.")
     cells = table.cells.iloc[:, : len(names)].set_axis(names, axis=1)
     cells = cells.loc[:, is_filled(cells).any(0) | (cells.columns != "")]
-    return _as_table(_without_furniture(cells, name), name, table.spelling)
+    return _as_table(_without_furniture(cells, name), name, table.spelling, literal)
 
 
 def _without_furniture(cells: pd.DataFrame, name: str) -> pd.DataFrame:
@@ -104,7 +111,7 @@ def _without_furniture(cells: pd.DataFrame, name: str) -> pd.DataFrame:
     return cells
 
 
-def _as_table(frame: pd.DataFrame, name: str, spelling: Spelling) -> Table:
+def _as_table(frame: pd.DataFrame, name: str, spelling: Spelling, literal: Iterable[str]) -> Table:
     """Hold a frame's columns as a file's are: float64 or text, and "" for any mark of a blank."""
     if any(level is not None for level in frame.index.names):
         frame = frame.reset_index([n for n in frame.index.names if n not in (None, *frame.columns)])
@@ -112,15 +119,20 @@ def _as_table(frame: pd.DataFrame, name: str, spelling: Spelling) -> Table:
     for twin in [each for each, count in Counter(names).items() if count > 1 and each][:1]:
         raise FormatError(f"{name} has two columns named {twin!r}. Rename or remove one.")
     cells: dict[str, Any] = {}
+    literal = resolve(literal, names).values()
     for own, (_, column) in zip(names, frame.items(), strict=True):
-        if column.dtype.kind in "iuf":
+        if column.dtype.kind in ("f" if own in literal else "iuf"):  # a float would round a long id
             cells[own] = column.to_numpy(np.float64, na_value=np.nan)
         else:
             if isinstance(column.dtype, pd.DatetimeTZDtype):
                 column = column.dt.tz_convert(None)
-            column = column.map(str, "ignore") if column.dtype == object else column
-            cells[own] = respelled(column, lambda c: "" if _MISSING.fullmatch(c := tidy(c)) else c)
+            column = column.map(as_cell, "ignore") if column.dtype == object else column
+            cells[own] = respelled(column, tidy if own in literal else _blanked)
     return Table(name, pd.DataFrame(cells, index=range(len(frame))), spelling)
+
+
+def _blanked(cell: str) -> str:
+    return "" if _MISSING.fullmatch(cell := tidy(cell)) else cell
 
 
 def read_rows(path: PathLike, columns: str | Iterable[str]) -> np.ndarray:

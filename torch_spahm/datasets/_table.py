@@ -52,9 +52,7 @@ class Table:
 
     def numbers(self, column: str | int) -> np.ndarray:
         """Return a column as float64, with NaN where a cell is not a finite number."""
-        values = self._parsed(
-            column, lambda cells: [_cells.parse_number(c, self._mark) for c in cells]
-        )
+        values = self._parsed(column, lambda cells: _cells.parse_numbers(cells, lambda: self._mark))
         return np.where(np.isfinite(values), values, np.nan)
 
     def times(self, column: str | int) -> np.ndarray:

@@ -16,7 +16,8 @@ from torch_spahm.tables._settings import Settings
 from torch_spahm.tables._summary import MIN_ROWS, MOST_LEVELS, ColumnSummary, Moments, Summary
 
 MOST_INPUTS, MOST_CLASSES = 200, 30
-_MOST_NUMBERED_CLASSES = 10
+_MOST_CODES = 10
+_ODD_RATIO = 20  # between two sites' sizes of a column
 _MOSTLY = 0.9  # the share of its cells that makes a column one of numbers, or of dates
 _YEAR_WEEK_DAY = (365.2425, 7.0, 1.0)
 _ID_NAME = re.compile(r"(.*[\W_])?(?i:id|no|row|key)|.*[a-z]I[Dd]")
@@ -53,6 +54,7 @@ def agree(summaries: Sequence[Summary], settings: Settings) -> tuple[Encoding, l
             continue
         features.append(replace(column, is_optional=bool(lacking)))
         notes += _losses(column, whole, rows, lacking, target is not None)
+        notes += _odd_units(column, held)
     if not features:
         raise InputError(f"Expected a column to learn from, got none. {' '.join(notes)}".strip())
     if (width := sum(column.width if target else 1 for column in features)) > MOST_INPUTS:
@@ -88,14 +90,16 @@ def _target(summaries: Sequence[Summary], settings: Settings, notes: list[str]) 
         notes.append(f"Dropped {unlabelled:,} row(s) with no {name!r}.")
     is_listed = sum(whole.levels.values()) == whole.filled
     is_numeric = whole.numbers.count >= _MOSTLY * whole.filled
-    is_few = is_listed and len(whole.levels) <= (_MOST_NUMBERED_CLASSES if whole.is_whole else 2)
+    is_few = is_listed and len(whole.levels) <= (_MOST_CODES if whole.is_whole else 2)
     if settings.task == "regression" or (is_numeric and not is_few and not settings.task):
         if not is_numeric or not whole.numbers.varies:
             got = "one value" if is_numeric else "text"
             raise InputError(f"Regression expected numbers that vary in {name!r}, got {got}.")
         if odd := whole.filled - whole.numbers.count:
             notes.append(f"Dropped {odd:,} training row(s) whose {name!r} is not a number.")
-        return Column(name, "number", whole.numbers.mean, whole.numbers.variance**0.5)
+        column = Column(name, "number", whole.numbers.mean, whole.numbers.variance**0.5)
+        notes += _odd_units(column, {s.site: s.target for s in summaries if s.target})
+        return column
     if not is_listed or not 2 <= len(whole.levels) <= MOST_CLASSES:
         raise InputError(
             f"Expected the target {name!r} to hold numbers, or from 2 to {MOST_CLASSES} classes; "
@@ -121,7 +125,11 @@ def _feature(name: str, whole: ColumnSummary, rows: int) -> Column:
         span = math.sqrt(12 * days.variance)  # if the dates are spread evenly
         periods = [p for p in _YEAR_WEEK_DAY if span > p > whole.is_whole]
         return Column(name, "date", days.mean, days.variance**0.5, [], periods, marks)
-    if numbers.count < _MOSTLY * whole.filled:
+    # Text that is mostly numbers is a few codes, such as 1, 2 and 3+, or has words for its blanks.
+    is_codes = (
+        len(whole.levels) <= _MOST_CODES and sum(whole.levels.values()) >= _MOSTLY * whole.filled
+    )
+    if numbers.count < (_MOSTLY if is_codes else 0.5) * whole.filled:
         return Column(name, "category", levels=sorted(whole.levels, key=_in_order))
     # Box and Cox's choice: whichever of the values and their logarithms is likelier to be Gaussian.
     is_positive = logs.count == numbers.count and logs.varies
@@ -168,6 +176,22 @@ def _losses(
     how = "with the mean" if is_supervised else "from the site's most similar row"
     note = f"Filled {rows - known:,} training cell(s) of {column.name!r}{odd} {how}."
     return [note + where] * (rows > known)
+
+
+def _odd_units(column: Column, held: dict[str, ColumnSummary]) -> list[str]:
+    """Compare the sites' root mean squares, as metres beside centimetres would pass unseen."""
+    sizes = sorted(
+        (math.hypot(own.numbers.mean, own.numbers.variance**0.5), site)
+        for site, own in held.items()
+        if own.numbers.count >= MIN_ROWS and own.numbers.varies and not column.levels
+    )
+    if not sizes or sizes[-1][0] < _ODD_RATIO * sizes[0][0]:
+        return []
+    (least, low), (most, high) = sizes[0], sizes[-1]
+    return [
+        f"{column.name!r} is {most / least:,.0f} times as large at {high!r} as at {low!r}. "
+        "Check that the sites use one unit."
+    ]
 
 
 def _in_order(label: str) -> tuple[float, str]:

@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 
 from torch_spahm.datasets._cells import is_number
-from torch_spahm.datasets._table import Table, respelled
+from torch_spahm.datasets._table import Spelling, Table, respelled
+from torch_spahm.errors import InputError
 
 _LIKE_A_DATE = r"\d+\W\d+\W+\d+|\d+年|\d\W?[A-Za-z]{3,9}\W*\d|[A-Za-z]{3,9}\W+\d+\w*\W+\d"
+_TRUTH = {"false": "0.0", "true": "1.0"}
 
 
 def take(table: Table, rows: np.ndarray) -> Table:
@@ -23,11 +25,11 @@ def labels(table: Table, column: str) -> pd.Categorical:
 
 
 def label_key(label: str) -> str:
-    """Reduce a label to what tells it apart, as sites write ``Yes`` or ``yes``, and 1 or 1.0."""
+    """Reduce a label to what tells it apart: sites write ``Yes`` or ``yes``; 1, 1.0 or True."""
     with suppress(ValueError):
         if is_number(label) and abs(float(label)) < 2**53:
             return repr(float(label))
-    return label.casefold()
+    return _TRUTH.get(label.casefold(), label.casefold())
 
 
 def positions(found: pd.Categorical, levels: list[str]) -> np.ndarray:
@@ -47,4 +49,10 @@ def looks_like_dates(table: Table, column: str) -> bool:
 def days(table: Table, column: str) -> np.ndarray:
     """Return a column as days since 1970, with NaN where a cell is not a date."""
     text = replace(table, cells=pd.DataFrame({column: labels(table, column)}))
-    return (text.times(column) - np.datetime64("1970")) / np.timedelta64(1, "D")
+    times = text.times(column)
+    if table.spelling.date_order and np.isnat(times).any():
+        # One site's ambiguous dates need the order, which another's may plainly contradict.
+        with suppress(InputError):
+            own = replace(text, spelling=Spelling()).times(column)
+            times = own if 0.9 * (~np.isnat(own)).sum() > (~np.isnat(times)).sum() else times
+    return (times - np.datetime64("1970")) / np.timedelta64(1, "D")

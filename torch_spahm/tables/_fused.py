@@ -1,6 +1,7 @@
 """The fused model of tables, with its columns and their encoding."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,8 @@ from torch_spahm.errors import InputError
 from torch_spahm.tables._encoding import ENCODING, Encoding
 from torch_spahm.tables._records import pack, unpack
 from torch_spahm.tables._tasks import task_of
+
+_FAR = 4  # standard deviations from the mean in training
 
 
 class FusedTable(Fused):
@@ -43,9 +46,13 @@ class FusedTable(Fused):
             ``prediction``, with ``lower`` and ``upper`` of its 95% interval, or each class's
             ``probability_CLASS``, or the cluster's ``probability``. Classes are text.
         """
-        read = load_table(table, "The table", Spelling(date_order, decimal), self.features, ())
+        read = self._load(table, Spelling(date_order, decimal))
         index = table.index if isinstance(table, pd.DataFrame) else None
         return pd.DataFrame(self._predict(read), index=index)
+
+    def _load(self, source: Any, spelling: Spelling, kept: Iterable[str] = ()) -> Table:
+        categories = [column.name for column in self._encoding.features if column.levels]
+        return load_table(source, "The table", spelling, self.features, (), [*categories, *kept])
 
     def _predict(self, table: Table) -> dict[str, np.ndarray]:
         own = resolve(self.features, table.cells.columns)
@@ -59,6 +66,16 @@ class FusedTable(Fused):
         if counts := ", ".join(f"{count:,} of {name!r}" for name, count in lacks if count):
             message = f"{table.name}: took blank, unreadable or unknown cells as missing: {counts}."
             warnings.warn(message, stacklevel=3)
+        if far := [
+            column.name
+            for column, own in zip(self._encoding.features, values.T, strict=True)
+            if not column.levels and 2 * (abs(own) >= _FAR).sum() > np.isfinite(own).sum()
+        ]:
+            warnings.warn(
+                f"{table.name}: most values of {', '.join(map(repr, far))} lie far from those in "
+                "training, so the predictions are guesses. Check the units.",
+                stacklevel=3,
+            )
         return task_of(self._encoding).predict(self.model, self._encoding.inputs(values))
 
     @classmethod

@@ -23,10 +23,8 @@ def read_sites(
     sources: Any, site_column: str | None, settings: Settings, spelling: Spelling, notes: list[str]
 ) -> dict[str, Table]:
     """Return the tables by name, and add to `notes` what was left out."""
-    known, verbatim = settings.named
-    verbatim = [*verbatim, *filter(None, [site_column])]
-    named = _named(sources)
-    tables = {k: load_table(v, k, spelling, known, verbatim) for k, v in named.items()}
+    named, literal = _named(sources), [*filter(None, [site_column])]
+    tables = {k: load_table(v, k, spelling, *settings.named, literal) for k, v in named.items()}
     everything = {name for table in tables.values() for name in table.cells.columns}
     for unwanted in settings.ignore:
         require(unwanted, sorted(everything), "The data")
