@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, special
+from scipy.cluster.hierarchy import fcluster, linkage
 
 from torch_spahm.segments._likelihood import Appearance
 from torch_spahm.segments._prior import LayerPrior
 from torch_spahm.segments._superpixels import Superpixels
 
 # A logistic regression of people's boundaries on the cues: `python -m benchmarks.segments edges`.
-EDGE_WEIGHTS, EDGE_BIAS = (2.55, 1.2, 0.7, 0.35), -5.84
+EDGE_WEIGHTS, EDGE_BIAS = (2.57, 1.17, 0.67, 0.36), -5.82
 _LEAK = 1e-3  # through the sharpest edge, which keeps the graph connected
 
 
@@ -28,19 +29,19 @@ class Settings(NamedTuple):
         texture_draws: The same for its texture.
         strength: The total of each Dirichlet prior.
         power: Tempers the likelihood, as neighbouring superpixels are far from independent.
-        layers: How many a random start has.
+        layers: How many the start has.
     """
 
     barrier: float = 45.0
-    reach: float = 200.0
+    reach: float = 2000.0
     rank: int = 19
-    noise: float = 0.005
+    noise: float = 0.03
     discount: float = 0.1
     concentration: float = 3.0
     colour_draws: float = 20.0
     texture_draws: float = 15.0
     strength: float = 20.0
-    power: float = 0.06
+    power: float = 0.04
     layers: int = 14
 
 
@@ -65,11 +66,22 @@ class Model:
         members = np.eye(labels.max() + 1)[labels]
         return self.prior.log_conditionals(labels) + self.appearance.fits(members)
 
-    def start(self, random: np.random.Generator) -> np.ndarray:
-        """Draw a few superpixels, and put each other one with the one most correlated with it."""
+    def start(self) -> np.ndarray:
+        """Cluster the superpixels by their correlations under the prior, the largest in front."""
         loadings = self.prior.loadings
-        centres = random.permutation(loadings)[: self._layers]
-        return compact((loadings @ centres.T).argmax(1))
+        if len(loadings) == 1:
+            return np.zeros(1, int)
+        return by_size(fcluster(linkage(loadings, "average", "cosine"), self._layers, "maxclust"))
+
+    def random_start(self, random: np.random.Generator) -> np.ndarray:
+        """Draw a few superpixels, and put each of the rest with the one it most correlates with."""
+        centres = random.permutation(self.prior.loadings)[: self._layers]
+        return compact((self.prior.loadings @ centres.T).argmax(1))
+
+
+def by_size(labels: np.ndarray) -> np.ndarray:
+    """Renumber `labels`, of any shape, from 0 for the commonest."""
+    return np.argsort(np.argsort(-np.bincount(labels.ravel()), kind="stable"))[labels]
 
 
 def compact(depths: np.ndarray) -> np.ndarray:

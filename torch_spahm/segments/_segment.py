@@ -7,7 +7,7 @@ import numpy as np
 from torch_spahm._checks import convert_array, require_count
 from torch_spahm.errors import InputError
 from torch_spahm.segments._image import read, resample
-from torch_spahm.segments._model import Model, Settings
+from torch_spahm.segments._model import Model, Settings, by_size
 from torch_spahm.segments._search import search
 from torch_spahm.segments._superpixels import histograms, superpixels
 
@@ -19,7 +19,7 @@ def segment(image: Any, seed: int = 0) -> np.ndarray:
         image: (H, W) grey, or (H, W, C) with the channels of grey, grey and alpha, RGB or RGBA.
             Floats run from 0 to 1, uint16 to 65535, and other integers to 255. An image of more
             than about 154,000 pixels is segmented at that size.
-        seed: Draws the start and the moves. Global random state is not touched.
+        seed: Draws the search's moves. Global random state is not touched.
 
     Returns:
         (H, W) int32 labels from 0, the largest segment, with no gaps.
@@ -29,11 +29,10 @@ def segment(image: Any, seed: int = 0) -> np.ndarray:
     """
     require_count(seed, "seed", least=0)
     lab, shape = read(image)
-    parts, random = superpixels(lab), np.random.default_rng(seed)
+    parts = superpixels(lab)
     model = Model(parts, Settings())
-    labels = parts.pieces(search(model, model.start(random), random))[parts.index]
-    ranks = np.argsort(np.argsort(-np.bincount(labels.ravel()), kind="stable"))
-    return resample(ranks.astype(np.int32)[labels], shape)
+    layers = search(model, model.start(), np.random.default_rng(seed))
+    return resample(by_size(parts.pieces(layers)[parts.index]).astype(np.int32), shape)
 
 
 def describe(image: Any, labels: Any) -> np.ndarray:
