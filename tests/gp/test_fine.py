@@ -116,6 +116,22 @@ def test_the_layer_finds_what_the_shared_model_misses_and_knows_its_error():
     assert fused()._fine.lengthscales[1] > 1000  # the second feature does not matter
 
 
+def test_intervals_hold_where_the_function_bends_within_a_group(tmp_path):
+    fused(min_rows=8).save(tmp_path / "fused")
+    model = gp.FusedGP.load(tmp_path / "fused")
+    assert scores(model)[1] > 0.9
+    predicted = model.predict(draw(30, True, 5)[0])
+    torch.testing.assert_close(predicted.covariance_matrix.diagonal(), predicted.variance)
+
+
+def test_a_lone_client_with_many_rows_can_show_a_small_gain():
+    random = np.random.default_rng(0)
+    x = random.uniform(0, 6, (5000, 1))
+    residuals = 0.75 * np.sin(25 * x[:, 0]) + random.normal(size=5000)
+    found = scales.learn(x, residuals, x.std(0))
+    assert found.gain > 6 * found.gain_variance**0.5
+
+
 def test_flower_gives_the_same_layer_across_a_missed_round_and_a_resume(tmp_path):
     def train(context, shared):
         j = context.node_config["partition-id"]

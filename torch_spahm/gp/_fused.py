@@ -59,7 +59,8 @@ class Predictor:
         if layer is not None:
             given, share = layer.condition(inputs.to(device)), float(layer.share)
             mean, left = mean + layer.mean(given), given.variance / share
-        rest = observation_noise * (1 - share)
+        blur = 0.0 if layer is None or layer.blur is None else float(layer.blur)
+        rest = observation_noise * (1 - share) + blur * (1 - left)
 
         def variance(at: Tensor) -> Tensor:
             latent = left * self._variance_at(at.to(device))

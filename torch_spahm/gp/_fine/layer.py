@@ -38,6 +38,7 @@ class FineLayer:
         rows: (L,) their number, which is the value's precision in units of one row's.
         lengthscales: (D,).
         share: ().
+        blur: () the variance that averaging rows into points adds near them, if any was seen.
     """
 
     atoms: Tensor
@@ -45,6 +46,7 @@ class FineLayer:
     rows: Tensor
     lengthscales: Tensor
     share: Tensor
+    blur: Tensor | None = None
 
     @classmethod
     def read(cls, arrays: Arrays) -> "FineLayer | None":
@@ -52,13 +54,14 @@ class FineLayer:
         if not len(arrays.get("atoms/fine", ())):
             return None
         count, width = arrays["atoms/fine"].shape
-        names = [f"{field.name}/fine" for field in fields(cls)]
-        shapes = [(count, width), (count,), (count,), (width,), ()]
-        require_shapes(arrays, dict(zip(names, shapes, strict=True)))
+        names = [f"{field.name}/fine" for field in fields(cls)][: 5 + ("blur/fine" in arrays)]
+        shapes = [(count, width), (count,), (count,), (width,), (), ()]
+        require_shapes(arrays, dict(zip(names, shapes, strict=False)))
         return cls(*(arrays[name].double() for name in names))
 
     def write(self) -> dict[str, Tensor]:
-        return {f"{field.name}/fine": getattr(self, field.name) for field in fields(self)}
+        parts = {f"{field.name}/fine": getattr(self, field.name) for field in fields(self)}
+        return {name: part for name, part in parts.items() if part is not None}
 
     def __len__(self) -> int:
         return len(self.atoms)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ STAGES = (SCALES, POINTS)
 
 # The clients send this many times the budget, and the match decides where points can be spared.
 _SURPLUS = 3
+_CHECKED_ROWS = 1000
 
 
 def next_stage(state: Arrays) -> str | None:
@@ -45,11 +47,25 @@ def reply(stage: str, request: Arrays, x: Tensor, residuals: Tensor, coarse: Ten
     count = min(math.ceil(len(x) * request["points_per_row"]), MAX_ATOMS_PER_CLIENT)
     rows = join(request, [_each_row(x, residuals)])
     if len(x) < (min_rows := int(request["min_rows"])):
-        own, scatter = rows.take(x.new_zeros(0).long()), x.new_zeros(())
+        own, scatter, misfit = rows.take(x.new_zeros(0).long()), x.new_zeros(()), x.new_zeros(2)
     else:
         own = points.average(rows, labels := points.group(rows, count, min_rows))
         scatter = ((x - own.atoms[labels]) / own.lengthscales).square().sum()
-    return {name: getattr(own, name) for name in BY_POINT} | {"scatter": scatter}
+        misfit = _misfit(own, x, residuals, request["noise"])
+    return {name: getattr(own, name) for name in BY_POINT} | {"scatter": scatter, "misfit": misfit}
+
+
+def _misfit(layer: FineLayer, x: Tensor, residuals: Tensor, noise: Tensor) -> Tensor:
+    """Sum the rows' squared errors beyond the layer's variance, and their nearness to its points.
+
+    The layer takes a group's mean residual for the value at its mean input. That is far off where
+    the function bends within a group. These rows made the points, so the excess is if anything low.
+    """
+    step = -(-len(x) // _CHECKED_ROWS)
+    given = layer.condition(x[::step])
+    errors = (residuals[::step] - layer.mean(given)).square() / noise
+    excess = errors - (1 - layer.share + given.variance)
+    return step * torch.stack([excess.sum(), (1 - given.variance / layer.share).sum()])
 
 
 def learn_scales(x: Tensor, residuals: Tensor, coarse: Tensor) -> scales.Scales:
@@ -75,7 +91,7 @@ def check(stage: str, reply: Arrays, width: int, min_rows: int) -> None:
         return
     count = len(reply["atoms"])
     require_shapes(reply, {"atoms": (count, width), "values": (count,), "rows": (count,)})
-    require_shapes(reply, {"scatter": ()})
+    require_shapes(reply, {"scatter": (), "misfit": (2,)})
     if (reply["rows"] < min_rows).any() or reply["scatter"] < 0:
         raise InputError(f"expected points of at least {min_rows} rows, and no negative scatter")
 
@@ -99,6 +115,9 @@ def take_points(state: Arrays, replies: Sequence[Arrays], max_points: int, seed:
     radius = max(math.sqrt(scatter), 1 - float(local.share))
     labels = points.match(local, sizes, radius, max_points, seed)
     layer = points.refitted(points.average(local, labels), local)
+    excess, nearness = torch.stack([reply["misfit"] for reply in replies]).sum(0)
+    if excess > 0 and nearness > 0:
+        layer = replace(layer, blur=(excess / nearness).clamp_max(layer.share))
     return Aggregate({**state, **layer.write()}, labels.split(sizes))
 
 

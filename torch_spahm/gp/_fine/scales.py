@@ -13,6 +13,7 @@ from scipy.special import expit
 
 _NEIGHBOURS = 8
 _PROBES = 400
+_HELD_OUT = 4000  # with 400, a lone client could not show even a gain of 13% in RMSE
 _LEAST_ROWS = 2 * (_NEIGHBOURS + 1)
 _STARTS = (0.03, 0.15, 0.75)  # in standard deviations: from a long one alone, all looks like noise
 _STEPS = 8
@@ -45,8 +46,8 @@ def learn(x: np.ndarray, residuals: np.ndarray, spread: np.ndarray) -> Scales:
     centre = np.append(np.log(spread), 0.0)
     if len(x) < _LEAST_ROWS or np.count_nonzero(residuals) < len(x) / 2:
         return Scales(centre, 0.0, 0.0)
-    rows = np.random.default_rng(0).permutation(len(x))[: 2 * _PROBES]
-    probes, held_out = np.array_split(rows, 2)
+    rows = np.random.default_rng(0).permutation(len(x))[: _PROBES + _HELD_OUT]
+    probes, held_out = np.split(rows, [min(_PROBES, (len(rows) + 1) // 2)])
     reach = np.append(np.full(len(spread), _REACH), _MOST_LOGIT)
     best, best_gain = centre, -np.inf
     for start in _STARTS:
@@ -60,7 +61,8 @@ def learn(x: np.ndarray, residuals: np.ndarray, spread: np.ndarray) -> Scales:
             if step @ found.gradient < 1:  # under half a nat is left to gain
                 break
             position = (position + step.clip(-1, 1)).clip(centre - reach, centre + reach)
-    gains = score(best, x, residuals, held_out).gains
+    parts = np.array_split(held_out, -(-len(held_out) // _PROBES))
+    gains = np.concatenate([score(best, x, residuals, part).gains for part in parts])
     return Scales(best, float(gains.sum()), float(len(gains) * gains.var()))
 
 
