@@ -128,6 +128,7 @@ def test_rows_are_held_out_by_time_and_by_group():
         ({"price": 1}, {}, "from 2 to 30 classes; got 1"),
         ({"price": [f"n{i}" for i in range(60)]}, {}, "classes; got more"),
         ({}, {"target": "colour", "task": "regression"}, "expected numbers .* got text"),
+        ({}, {"target": "colour", "fine": True}, "needs a regression, got classes"),
         ({"day": "01/02/2021"}, {}, "site 0: dates such as .*--date-order"),
         ({}, {"time_column": "colour"}, "a date or a number in every row of 'colour'"),
     ],
@@ -178,3 +179,21 @@ def test_numbers_with_words_for_blanks_stay_numbers_and_a_few_codes_do_not():
 def test_a_site_in_other_units_is_pointed_out(column):
     frames = {"m": shop(0), "cm": shop(0).assign(**{column: 100 * shop(0)[column]})}
     assert f"{column!r} is 100 times as large at 'cm' as at 'm'" in agreed(frames)[1]
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        "{:,.2f}".format,
+        "${:,.2f}".format,
+        lambda value: f"{value:,.2f}".translate(str.maketrans(",.", ".,")),
+        lambda value: f"{abs(value):,.2f}".replace(",", " ") + "-" * (value < 0),
+    ],
+    ids=["commas", "dollars", "points", "last minus"],
+)
+def test_amounts_with_thousands_marks_are_numbers_and_not_dates(spell):
+    frame = (1e4 * shop(0)[["size", "price"]]).round(2)
+    for found, expected in zip(
+        agreed([frame.map(spell)] * 2)[2:], agreed([frame] * 2)[2:], strict=True
+    ):
+        np.testing.assert_allclose(found, expected)

@@ -58,6 +58,19 @@ def test_kept_columns_are_copied_as_they_are(report, tmp_path):
     assert found[["id", "country"]].to_dict("list") == kept | {"country": ["NA", "'-"]}
 
 
+def test_the_fine_layer_finds_ripples_and_is_saved(tmp_path):
+    def rippled(frame):
+        return frame.assign(price=frame["price"] + 1.5 * np.sin(15 * frame["size"]))
+
+    frames = [rippled(shop(seed, rows=400)) for seed in range(2)]
+    report = tables.fit(frames, "price", max_inducing=8, fine=True)
+    assert max(report.scores[method] for method in ("local", "fused", "pooled")) < 0.8  # of 1.1
+    report.model.save(tmp_path / "model")
+    found = tables.FusedTable.load(tmp_path / "model").predict(new := rippled(shop(9, rows=400)))
+    assert (found["prediction"] - new["price"]).std() < 0.8
+    assert new["price"].between(found["lower"], found["upper"]).mean() > 0.88
+
+
 def test_without_a_target_rows_are_clustered():
     centres, random = np.array([[0, 0], [9e3, 0.5], [0, 1]]), np.random.default_rng(0)
     truth = [np.repeat(held, 40) for held in ([0, 1], [1, 2], [2, 0])]

@@ -58,6 +58,10 @@ def fit(
     max_inducing: Annotated[
         int, Option(min=1, max=1000, metavar="N", help="The most inducing points in any GP.")
     ] = 100,
+    fine: Annotated[
+        bool,
+        Option("--fine", help="Add the fine layer to a regression. Sites send averages of 3 rows."),
+    ] = False,
     engine: Engine = "embedded",
     date_order: DateOrder = None,
     decimal: Decimal = None,
@@ -80,6 +84,7 @@ def fit(
         "time_column": time_column,
         "group_column": group_column,
         "max_inducing": max_inducing,
+        "fine": fine,
         "engine": engine,
         "date_order": date_order,
         "decimal": decimal,

@@ -25,7 +25,7 @@ _PARQUET, _ZIP, _OLD_WORKBOOK = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 # "None" is not among them: it is an everyday category.
 _MISSING = re.compile(r"|-+|\?|\.|—|na|n/a|n\.a\.|nan|nat|null|<na>|\\n|#n/a|#[a-z/0]+[!?]", re.I)
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.I)
-_BRACKETED = re.compile(r"^\((.+)\)$")  # an accountant's minus
+_NEGATIVE = re.compile(r"^\((.+)\)$|^(.*\d)-$")  # an accountant's minus
 _CURRENCY = re.compile(r"^([+-]?)[$€£¥] ?(?=[-+.\d])|(?<=\d) ?[$€£¥%]$")
 
 
@@ -160,5 +160,10 @@ def amounts(table: Table, column: str) -> np.ndarray:
     """Return a column's numbers, also where they carry a currency or a per cent sign."""
     if table.cells[column].dtype != "category":
         return table.numbers(column)
-    bare = table.text(column, lambda cell: _CURRENCY.sub(r"\1", _BRACKETED.sub(r"-\1", cell)))
+    bare = table.text(column, bare_amount)
     return Table(table.name, table.cells.assign(**{column: bare}), table.spelling).numbers(column)
+
+
+def bare_amount(cell: str) -> str:
+    """Respell ``($1.50)`` or ``1.50-`` as ``-1.50``."""
+    return _CURRENCY.sub(r"\1", _NEGATIVE.sub(r"-\1\2", cell))

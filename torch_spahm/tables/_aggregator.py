@@ -39,6 +39,7 @@ class TableAggregator(Aggregator):
         time_column: str | None = None,
         group_column: str | None = None,
         max_inducing: int = MAX_INDUCING,
+        fine: bool = False,
         seed: int = 0,
     ) -> None:
         super().__init__(seed=seed)
@@ -52,6 +53,7 @@ class TableAggregator(Aggregator):
             group_column=group_column,
             max_inducing=max_inducing,
             seed=seed,
+            fine=bool(fine),
         )
         vars(self).update(vars(self.settings))  # a checkpoint records attributes of these names
 
@@ -60,7 +62,9 @@ class TableAggregator(Aggregator):
         """The most rounds that any task takes."""
         blank = Encoding("clustering", [], None)
         kinds = (Regression, Classification, Clustering)
-        return 2 + max(kind(blank).aggregator().num_rounds for kind in kinds)
+        return 2 + max(
+            kind(blank, fine=self.settings.fine).aggregator().num_rounds for kind in kinds
+        )
 
     def next_stage(self, state: Arrays) -> str | None:
         if ENCODING not in state:
@@ -114,7 +118,9 @@ class TableAggregator(Aggregator):
 
     def _inner(self, state: Arrays) -> Aggregator:
         encoding = unpack(state, ENCODING, Encoding)
-        return task_of(encoding, self.settings.max_inducing, self.seed).aggregator()
+        return task_of(
+            encoding, self.settings.max_inducing, self.seed, self.settings.fine
+        ).aggregator()
 
 
 def _own_part(state: Arrays) -> Arrays:

@@ -28,6 +28,11 @@ def agree(summaries: Sequence[Summary], settings: Settings) -> tuple[Encoding, l
     summaries = sorted(summaries, key=lambda summary: summary.site)
     rows, notes = sum(each.rows for each in summaries), list[str]()
     target = _target(summaries, settings, notes) if settings.target else None
+    if settings.fine and (target is None or target.levels):
+        raise InputError(
+            "--fine (fine= in Python) needs a regression, got "
+            f"{'classes' if target else 'no target'}. Leave it out."
+        )
     names: list[str] = []
     for summary in summaries:
         known = resolve(names, summary.columns).values()

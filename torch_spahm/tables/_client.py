@@ -49,7 +49,7 @@ class TableClient:
         if stage == COLUMNS:
             return {COLUMNS: pack(self._site.summary())}
         encoding = unpack(shared, ENCODING, Encoding)
-        task = task_of(encoding, settings.max_inducing, settings.seed)
+        task = task_of(encoding, settings.max_inducing, settings.seed, settings.fine)
         training, _ = self._site.rows(encoding)
         if len(training.x) < MIN_ROWS:
             raise InputError(

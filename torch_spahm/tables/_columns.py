@@ -1,5 +1,6 @@
 """Reading a site's columns as numbers, days or labels."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -7,10 +8,13 @@ import numpy as np
 import pandas as pd
 
 from torch_spahm.datasets._cells import is_number
+from torch_spahm.datasets._frames import bare_amount
 from torch_spahm.datasets._table import Spelling, Table, respelled
 from torch_spahm.errors import InputError
 
-_LIKE_A_DATE = r"\d+\W\d+\W+\d+|\d+年|\d\W?[A-Za-z]{3,9}\W*\d|[A-Za-z]{3,9}\W+\d+\w*\W+\d"
+_LIKE_A_DATE = re.compile(
+    r"\d+\W\d+\W+\d+|\d+年|\d\W?[A-Za-z]{3,9}\W*\d|[A-Za-z]{3,9}\W+\d+\w*\W+\d"
+)
 _TRUTH = {"false": "0.0", "true": "1.0"}
 
 
@@ -42,8 +46,12 @@ def looks_like_dates(table: Table, column: str) -> bool:
     """Whether most of a column could be dates. Only then may an ambiguous one stop the reading."""
     if (cells := table.cells[column]).dtype != "category":
         return False
-    some = pd.Series(cells[cells != ""].head(200).to_numpy(object), dtype=object)
-    return bool(some.str.contains(_LIKE_A_DATE).mean() > 0.5)
+    some = cells[cells != ""].head(200).tolist()
+    # 1,234.50 has three groups of digits too.
+    dates = [
+        cell for cell in some if _LIKE_A_DATE.search(cell) and not is_number(bare_amount(cell))
+    ]
+    return 2 * len(dates) > len(some)
 
 
 def days(table: Table, column: str) -> np.ndarray:

@@ -36,6 +36,7 @@ def fit(
     time_column: str | None = None,
     group_column: str | None = None,
     max_inducing: int = MAX_INDUCING,
+    fine: bool = False,
     seed: int = 0,
     engine: Literal["embedded", "ray"] = "embedded",
     date_order: str | None = None,
@@ -55,6 +56,8 @@ def fit(
         time_column: Hold out each site's latest rows by this column, and not random ones.
         group_column: Hold out whole groups by this column, such as patients.
         max_inducing: The most inducing points in any GP.
+        fine: Add the fine layer to a regression. It finds structure at short range, but each site
+            sends averages of as few as three close rows, and the model keeps them.
         seed: For the held-out rows and all training.
         engine: As for `simulate`.
         date_order: ``"dmy"``, ``"mdy"`` or ``"ymd"``, for dates that leave it open.
@@ -74,6 +77,7 @@ def fit(
         time_column=time_column,
         group_column=group_column,
         max_inducing=max_inducing,
+        fine=fine,
         seed=seed,
     )
     settings, notes = aggregator.settings, list[str]()
@@ -95,7 +99,8 @@ def fit(
         if any(len(rows.x) for rows in held_out):
             with _step("Training on the pooled rows, to compare", bars):
                 used = [rows for rows, s in zip(training, everyone, strict=True) if s in members]
-                controls = score_controls(task_of(encoding, max_inducing, seed), used, held_out)
+                same = task_of(encoding, max_inducing, seed, fine)
+                controls = score_controls(same, used, held_out)
     return Report(
         FusedTable.from_arrays(result), Findings(notes + findings.notes, scores), controls
     )

@@ -23,6 +23,7 @@ class Settings:
     group_column: str | None
     max_inducing: int
     seed: int
+    fine: bool = False
 
     def __post_init__(self) -> None:
         require_count(self.max_inducing, "max_inducing")

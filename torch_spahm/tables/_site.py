@@ -67,7 +67,7 @@ class Site:
     def scores(self, result: Arrays, own_model: Arrays | None) -> SiteScores:
         """Score the fused model and, if it has one, this site's own."""
         encoding = unpack(result, ENCODING, Encoding)
-        task = task_of(encoding, self.settings.max_inducing, self.settings.seed)
+        task = task_of(encoding, self.settings.max_inducing, self.settings.seed, self.settings.fine)
         training, held = self.rows(encoding)
         fused = local = np.full(len(held.x), np.nan)
         if len(held.x):

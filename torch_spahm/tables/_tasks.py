@@ -21,7 +21,6 @@ _ROWS_PER_POINT = 5  # a point starts as the average of this many
 _ITERATIONS = 100
 _EM_ROUNDS = 10
 _REFINEMENT_ROUNDS, _REFINEMENT_ROWS = 4, 10_000
-_REGRESSION_MODE = "exact"
 _Z95 = float(ndtri(0.975))
 
 Predictions = dict[str, np.ndarray]
@@ -33,12 +32,14 @@ class Task:
 
     Attributes:
         sites: How many sites' rows one client holds, and so how many times `LEARNING_ROWS` it gets.
+        fine: Whether a regression adds the fine layer.
     """
 
     encoding: Encoding
     max_inducing: int = 1
     seed: int = 0
     sites: int = 1
+    fine: bool = False
 
     metric: ClassVar[str]
     fused: ClassVar[type[Fused]] = gp.FusedGP
@@ -83,9 +84,13 @@ class Task:
 class Regression(Task):
     metric = "rmse"
 
+    @property
+    def _mode(self) -> str:
+        return "fine" if self.fine else "exact"
+
     def aggregator(self) -> Aggregator:
         return gp.GPAggregator(
-            _REGRESSION_MODE,
+            self._mode,
             max_inducing=self.max_inducing,
             refinement_rounds=_REFINEMENT_ROUNDS,
             learning_rows=_REFINEMENT_ROWS,
@@ -94,7 +99,7 @@ class Regression(Task):
 
     def _finishing(self) -> Aggregator:
         # One client has already trained its points and kernel on the bound that refining climbs.
-        return gp.GPAggregator(_REGRESSION_MODE, refinement_rounds=0, seed=self.seed)
+        return gp.GPAggregator(self._mode, refinement_rounds=0, seed=self.seed)
 
     def train(self, x: np.ndarray, y: np.ndarray) -> Arrays:
         budget = {"max_iterations": _ITERATIONS, "max_rows": self._rows}
@@ -203,9 +208,9 @@ class Clustering(Task):
         return joint
 
 
-def task_of(encoding: Encoding, max_inducing: int = 1, seed: int = 0) -> Task:
+def task_of(encoding: Encoding, max_inducing: int = 1, seed: int = 0, fine: bool = False) -> Task:
     kinds = {"regression": Regression, "classification": Classification, "clustering": Clustering}
-    return kinds[encoding.task](encoding, max_inducing, seed)
+    return kinds[encoding.task](encoding, max_inducing, seed, fine=fine)
 
 
 def _loaded(blank: Any, state: Arrays) -> Any:

@@ -26,6 +26,7 @@ def main(grid: Grid, context: Context) -> None:
         time_column=str(config["time-column"]) or None,
         group_column=str(config["group-column"]) or None,
         max_inducing=int(config["max-inducing"]),
+        fine=bool(config["fine"]),
         seed=int(config["seed"]),
     )
     # The result holds every site's scores, so it stays here.
