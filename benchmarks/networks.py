@@ -119,13 +119,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pfnm", help="a checkout of IBM/probabilistic-federated-neural-matching")
     parser.add_argument("--shapes", nargs="+", default=["1", "2", "3", "conv"])
+    parser.add_argument("--concentrations", nargs="+", type=float, default=[0.5, 0.1])
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--out", type=Path, default=Path("results/networks.csv"))
     options = parser.parse_args()
     options.out.parent.mkdir(parents=True, exist_ok=True)
     nn.fuse_models([network("1", 8), network("1", 8)])  # loads the compiled loops
     tables = []
-    for share, shape, seed in track([*product([0.5, 0.1], options.shapes, range(options.seeds))]):
+    trials = [*product(options.concentrations, options.shapes, range(options.seeds))]
+    for share, shape, seed in track(trials):
         tables.append(trial(shape, share, seed, options.pfnm))
         pd.concat(tables).to_csv(options.out, index=False)
     for value in ("accuracy", "parameters", "seconds"):

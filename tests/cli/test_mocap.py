@@ -25,6 +25,16 @@ def test_the_study_on_made_up_recordings(cli, tmp_path):
     assert (tmp_path / "out" / "segmentations.png").stat().st_size > 0
 
 
+def test_the_beta_process_hmm_is_traced(cli, tmp_path):
+    data = write_matlab(tmp_path / "mocap6.mat", recordings())
+    options = ["--methods", "bp-hmm,bp-hmm-prior", "--iterations", 20, "--out", "out"]
+    assert cli("mocap", "--data", data, *options).status == 0
+    methods = results(tmp_path / "out")["methods"]
+    assert methods["bp-hmm"]["hamming"] < 0.02
+    assert methods["bp-hmm"]["log_joint"] >= methods["bp-hmm-prior"]["log_joint"]
+    assert {path.stem for path in (tmp_path / "out").glob("*.png")} > {"traces", "behaviours"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

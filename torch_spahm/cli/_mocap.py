@@ -31,21 +31,33 @@ def mocap(
     noise_prior: Annotated[
         str, Option(metavar="X|learned", help="The larger, the fewer and broader the states.")
     ] = "4",
+    iterations: Annotated[
+        int, Option(min=1, metavar="N", help="Sweeps of the beta-process HMM's sampler.")
+    ] = 300,
     seed: Seed = 0,
     repeats: Repeats = 1,
     out: Out = Path("results/mocap"),
 ) -> None:
     """Two subjects fuse their HMMs of exercise routines: the paper's motion-capture study.
 
-    Methods: spahm, local, kmeans-matching, joint, spahm-parameters, kmeans-log-noise. The data is
-    at github.com/michaelchughes/mocap6dataset.
+    Methods: spahm, local, kmeans-matching, joint, spahm-parameters, kmeans-log-noise. On
+    request: bp-hmm, and its variants bp-hmm-spahm, -unannealed, -births, -splits and -prior. The
+    data is at github.com/michaelchughes/mocap6dataset.
     """
     weight = _parse_noise_prior(noise_prior)
 
     from torch_spahm.datasets import read_mocap
-    from torch_spahm.experiments.mocap import METHODS, PAPER_STATES, Settings, describe, run_mocap
+    from torch_spahm.experiments.mocap import (
+        DEFAULT_METHODS,
+        METHODS,
+        PAPER_STATES,
+        Settings,
+        describe,
+        run_mocap,
+    )
 
-    settings = Settings(choose_methods(methods, list(METHODS), METHODS), restarts, weight)
+    chosen = choose_methods(methods, list(METHODS), DEFAULT_METHODS)
+    settings = Settings(chosen, restarts, weight, iterations=iterations)
     table = read_mocap(data)
     say(describe(table))
     with progress_bars() as progress:

@@ -1,13 +1,14 @@
-"""Exact inference on Markov chains: forward-backward and Viterbi.
+"""Exact inference on Markov chains. The loops over time are compiled.
 
-The loops over time are in NumPy, whose small operations cost a fraction of PyTorch's.
+`weights`, (K + 1, K), are those of the transitions, and in the last row those of the first state.
+Rows need not sum to 1. `log_emissions` are (T, K).
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numba import njit
 
 # With these floors no message underflows. A floored frame is still 1e-30 times less likely than
 # leaving its state and coming back, so the second floor changes no result.
@@ -21,20 +22,14 @@ class Timeline:
     Attributes:
         firsts: The row of each sequence's first frame.
         laters: All other rows.
-        sweeps: (2, T) the rows in the order in which the forward and the backward pass visit
-            them: step by step, with the longer sequences first in each step.
-        steps: Each step's start and stop in `sweeps`.
+        spans: Each sequence's rows.
     """
 
     def __init__(self, lengths: Sequence[int]) -> None:
-        sizes = np.asarray(lengths)
-        self.firsts = sizes.cumsum() - sizes
-        first, size = np.repeat(self.firsts, sizes), np.repeat(sizes, sizes)
-        time = np.arange(len(first)) - first
-        self.laters = np.flatnonzero(time)
-        forward = np.lexsort((-size, time))
-        self.sweeps = np.stack([forward, (first + size - 1 - time)[forward]])
-        self.steps = list(pairwise([0, *np.bincount(time).cumsum().tolist()]))
+        ends = np.cumsum(lengths)
+        self.firsts = ends - lengths
+        self.laters = np.delete(np.arange(ends[-1]), self.firsts)
+        self.spans = [slice(*span) for span in zip(self.firsts, ends, strict=True)]
 
 
 class Marginals(NamedTuple):
@@ -52,49 +47,93 @@ class Marginals(NamedTuple):
 
 
 def forward_backward(weights: np.ndarray, log_emissions: np.ndarray, time: Timeline) -> Marginals:
-    """Sum over the paths of all sequences at once.
-
-    Args:
-        weights: (K + 1, K) transition weights, and in the last row those of the first state.
-            Rows need not sum to 1.
-        log_emissions: (T, K).
-        time: The sequences' lengths.
-    """
-    weights = np.maximum(weights, LEAST_TRANSITION)
-    moves, start = weights[:-1], weights[-1]
-    peaks = log_emissions.max(1, keepdims=True)
-    emissions = np.exp(np.maximum(log_emissions - peaks, _LEAST_LOG_RATIO))
-
-    # The backward pass is a forward pass over reversed time, so one loop runs both.
-    messages, both_ways = emissions[time.sweeps], np.stack([moves, moves.T])
-    predicted = np.stack([start, np.ones_like(start)])[:, None]
-    for begin, end in time.steps:
-        message = messages[:, begin:end]
-        message *= predicted[:, : end - begin]
-        message /= np.add.reduce(message, axis=2, keepdims=True)
-        predicted = message @ both_ways
-    forward, backward = np.empty_like(messages)
-    forward[time.sweeps[0]], backward[time.sweeps[1]] = messages
-
-    before = np.empty_like(forward)
-    before[time.firsts], before[time.laters] = start, forward[time.laters - 1] @ moves
-    backward /= (before * backward).sum(1, keepdims=True)
-    states = before * backward
-    pairs = moves * (forward[time.laters - 1].T @ backward[time.laters])
-    log_normalizer = np.log((before * emissions).sum(1)).sum() + peaks.sum()
-    return Marginals(states, np.vstack([pairs, states[time.firsts].sum(0)]), float(log_normalizer))
+    """Sum over the paths of all sequences."""
+    log_emissions = np.ascontiguousarray(log_emissions)
+    states, counts, total = np.empty_like(log_emissions), np.zeros(weights.shape), 0.0
+    for span in time.spans:
+        states[span], log_normalizer = forward(weights, log_emissions[span])
+        _smooth(weights, states[span], counts)
+        total += log_normalizer
+    return Marginals(states, counts, total)
 
 
+def forward(weights: np.ndarray, log_emissions: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return each state's probability given the frames so far, (T, K), and the log normaliser."""
+    return _forward(np.ascontiguousarray(weights), np.ascontiguousarray(log_emissions))
+
+
+@njit(cache=True, fastmath=True, error_model="numpy")
+def _forward(weights: np.ndarray, log_emissions: np.ndarray) -> tuple[np.ndarray, float]:
+    length, size = log_emissions.shape
+    weights, filtered = np.maximum(weights, LEAST_TRANSITION), np.empty((length, size))
+    predicted, log_normalizer = weights[-1].copy(), 0.0
+    for t in range(length):
+        peak, total = log_emissions[t, 0], 0.0
+        for k in range(size):
+            peak = max(peak, log_emissions[t, k])
+        for k in range(size):
+            filtered[t, k] = predicted[k] * np.exp(
+                max(log_emissions[t, k] - peak, _LEAST_LOG_RATIO)
+            )
+            total += filtered[t, k]
+            predicted[k] = 0
+        log_normalizer += peak + np.log(total)
+        for k in range(size):
+            share = filtered[t, k] = filtered[t, k] / total
+            for after in range(size):
+                predicted[after] += share * weights[k, after]
+    return filtered, log_normalizer
+
+
+@njit(cache=True, error_model="numpy")
+def _smooth(weights: np.ndarray, states: np.ndarray, counts: np.ndarray) -> None:
+    """Turn filtered `states` into smoothed ones, and add the expected transitions to `counts`."""
+    size = states.shape[1]
+    ratios = np.empty(size)
+    for t in range(len(states) - 2, -1, -1):
+        for after in range(size):
+            predicted = 0.0
+            for k in range(size):
+                predicted += states[t, k] * max(weights[k, after], LEAST_TRANSITION)
+            ratios[after] = states[t + 1, after] / predicted
+        for k in range(size):
+            filtered, states[t, k] = states[t, k], 0.0
+            for after in range(size):
+                pair = filtered * max(weights[k, after], LEAST_TRANSITION) * ratios[after]
+                counts[k, after] += pair
+                states[t, k] += pair
+    for k in range(size):
+        counts[size, k] += states[0, k]
+
+
+@njit(cache=True, error_model="numpy")
+def sample_path(weights: np.ndarray, filtered: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    """Draw a path, (T,), backwards from what `forward` gave, with one uniform number a frame."""
+    path, sums = np.empty(len(filtered), np.int64), np.empty(filtered.shape[1])
+    for t in range(len(path) - 1, -1, -1):
+        total = 0.0
+        for k in range(len(sums)):
+            onward = max(weights[k, path[t + 1]], LEAST_TRANSITION) if t + 1 < len(path) else 1.0
+            total += filtered[t, k] * onward
+            sums[k] = total
+        path[t] = np.searchsorted(sums, (1 - uniforms[t]) * total)
+    return path
+
+
+@njit(cache=True)
 def viterbi(weights: np.ndarray, log_emissions: np.ndarray) -> np.ndarray:
-    """Return one sequence's heaviest path, (T,). The arguments are those of `forward_backward`."""
+    """Return one sequence's heaviest path, (T,)."""
     log_weights = np.log(np.maximum(weights, LEAST_TRANSITION))
-    origins = np.zeros(log_emissions.shape, dtype=np.int64)
+    origins = np.zeros(log_emissions.shape, np.int64)
     best = log_weights[-1] + log_emissions[0]
-    for step in range(1, len(log_emissions)):
-        arrivals = (best - best.max())[:, None] + log_weights[:-1]
-        origins[step] = arrivals.argmax(0)
-        best = arrivals.max(0) + log_emissions[step]
+    for t in range(1, len(log_emissions)):
+        before, best = best - best.max(), np.full(len(best), -np.inf)
+        for k in range(len(best)):
+            for after in range(len(best)):
+                if before[k] + log_weights[k, after] > best[after]:
+                    best[after], origins[t, after] = before[k] + log_weights[k, after], k
+        best += log_emissions[t]
     path = np.full(len(log_emissions), best.argmax())
-    for step in range(len(path) - 1, 0, -1):
-        path[step - 1] = origins[step, path[step]]
+    for t in range(len(path) - 1, 0, -1):
+        path[t - 1] = origins[t, path[t]]
     return path

@@ -79,6 +79,18 @@ class EmissionPrior:
         root[:, -self.width :, -self.width :] *= rescale[:, None, None]
         return Moments(count, root[:, 1:, 0], root[:, 1:, 1:] @ root[:, 1:, 1:].mT)
 
+    def factors(self, scatter: np.ndarray, random: np.random.Generator | None = None) -> np.ndarray:
+        """Return Σ^(-½) [-A, I], (K, D, P + D), drawn from the posterior or else at its mean."""
+        width, count = self.width, scatter[:, :1, 0]
+        inverse = np.linalg.inv(self._root(scatter))
+        if random is None:
+            return np.sqrt(count + 1)[:, None] * inverse[:, -width:]
+        # Bartlett's factor of the Wishart, beside the standard normals that become A.
+        draw = np.tril(random.normal(size=inverse[:, -width:].shape), scatter.shape[-1] - width)
+        diagonal = np.arange(-width, 0)
+        draw[:, diagonal, diagonal] = np.sqrt(random.chisquare(count + 3 + np.arange(width)))
+        return draw @ inverse
+
     def _root(self, scatter: np.ndarray) -> np.ndarray:
         """Factor the posterior, whose parameters are the blocks of this one matrix."""
         ridge = np.full(scatter.shape[-1], self.mean_weight)

@@ -64,18 +64,17 @@ def fit_hmm(
     Warns:
         ConvergenceWarning: If `max_iterations` ended the best climb, or it used all `max_states`.
     """
-    if not isinstance(emission, str) or emission not in EMISSIONS:
-        raise InputError(f"emission: expected 'gaussian' or 'autoregressive', got {emission!r}.")
+    lags = lags_of(emission)
     require_count(seed, "seed", least=0)
     require_count(restarts, "restarts")
     require_count(max_states, "max_states")
     require_count(max_iterations, "max_iterations")
-    _require_weight(stickiness, "stickiness", least=0)
-    _require_weight(concentration, "concentration")
-    _require_weight(novelty, "novelty")
+    require_weight(stickiness, "stickiness", least=0)
+    require_weight(concentration, "concentration")
+    require_weight(novelty, "novelty")
     if noise_prior is not None:
-        _require_weight(noise_prior, "noise_prior", least=1e-9)
-    data = Windows(as_sequences(sequences), lags=EMISSIONS.index(emission))
+        require_weight(noise_prior, "noise_prior", least=1e-9)
+    data = Windows(as_sequences(sequences), lags)
     priors = (
         EmissionPrior.start(data.width, noise_prior),
         TransitionPrior(concentration, stickiness, novelty, popularity=np.empty(0)),
@@ -118,6 +117,12 @@ def _warn_of_limits(best: Climb, max_states: int, max_iterations: int) -> None:
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
 
-def _require_weight(value: Any, name: str, least: float = 0.1) -> None:
+def lags_of(emission: Any) -> int:
+    if not isinstance(emission, str) or emission not in EMISSIONS:
+        raise InputError(f"emission: expected 'gaussian' or 'autoregressive', got {emission!r}.")
+    return EMISSIONS.index(emission)
+
+
+def require_weight(value: Any, name: str, least: float = 0.1) -> None:
     if not isinstance(value, Real) or not least <= float(value) <= 1e6:
         raise InputError(f"{name}: expected a number from {least} to 1e6, got {value!r}.")

@@ -15,7 +15,7 @@ from torch_spahm.hmm._moments import Moments, Whitening
 from torch_spahm.hmm._parameters import Parameters, all_states, common_noise_prior
 from torch_spahm.prior import BetaBernoulli
 
-_FRAMES_PER_ENTRY = (1.25, 2, 3, 5, 10, 30, 100)
+_FRAMES_PER_ENTRY = (1, 1.1, 1.25, 1.5, 2, 3, 5, 10, 30, 100)
 
 
 @dataclass(frozen=True)

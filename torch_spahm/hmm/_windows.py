@@ -1,4 +1,4 @@
-"""The training sequences, whitened, and the two sums that inference takes over them."""
+"""The training sequences, whitened, and the sums that inference takes over them."""
 
 from collections.abc import Sequence
 
@@ -52,3 +52,16 @@ class Windows:
         """Return -½ zᵀ Q z for each row and each Q: (K, 1 + W, 1 + W) to (T, K)."""
         squares = np.stack([np.einsum("ti,ti->t", self.rows @ form, self.rows) for form in forms])
         return -(squares.T + (forms * self._blur).sum((1, 2))) / 2
+
+    def scatter_by_state(self, path: np.ndarray, count: int, where: slice) -> np.ndarray:
+        """Return `scatter` for each of `count` states, given a path over the rows `where`."""
+        parts = (self.rows[where][path == state] for state in range(count))
+        return np.array([rows.T @ rows + len(rows) * self._blur for rows in parts])
+
+    def log_likelihoods(self, factors: np.ndarray, where: slice) -> np.ndarray:
+        """Return the rows' log densities but for a constant: (K, D, 1 + W) factors to (T, K)."""
+        flat = factors.reshape(-1, factors.shape[-1])
+        residuals = (self.rows[where] @ flat.T).reshape(-1, *factors.shape[:2])
+        scales = np.log(factors[:, :, -self.width :].diagonal(axis1=1, axis2=2)).sum(1)
+        scales -= (factors @ self._blur * factors).sum((1, 2)) / 2
+        return scales - np.einsum("tkd,tkd->tk", residuals, residuals) / 2

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from rich.progress import Progress
 from sklearn.cluster import KMeans
 
 from torch_spahm import fuse, hmm
+from torch_spahm.hmm._bp.chain import MONITOR_EVERY
 
 _KMEANS_RESTARTS = 50
 
@@ -23,6 +25,7 @@ class Settings:
     restarts: int
     noise_prior: float | None
     kmeans_clusters: int = 12
+    iterations: int = 300
 
 
 @dataclass(frozen=True)
@@ -32,17 +35,22 @@ class Segmentation:
     paths: list[np.ndarray]
     num_states: int
     seconds: float
+    sampled: hmm.BPHMM | None = None
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One repetition's sequences, each one's subject counted from 0, and the models it shares."""
+    """One repetition's sequences, each one's subject counted from 0, and the models it shares.
+
+    `monitor` scores a sampler's state for its trace, and has no effect on the chain.
+    """
 
     sequences: list[np.ndarray]
     subjects: list[int]
     settings: Settings
     seed: int
     progress: Progress
+    monitor: Callable[[np.ndarray], float] | None = None
 
     @cached_property
     def local(self) -> tuple[list[hmm.HMM], float]:
@@ -123,6 +131,24 @@ def joint(trial: Trial) -> Segmentation:
     return trial.segment(lambda: trial.fit(trial.sequences, "Fitting the joint model"), 0.0)
 
 
+def bp_hmm(trial: Trial, **options: Any) -> Segmentation:
+    """Sample a library of behaviours for all the sequences together."""
+    iterations, started = trial.settings.iterations, time.process_time()
+    task = trial.progress.add_task("Sampling behaviours", total=iterations)
+
+    def monitor(states: np.ndarray) -> float:
+        trial.progress.advance(task, MONITOR_EVERY)
+        return trial.monitor(states) if trial.monitor else np.nan
+
+    options |= {"seed": trial.seed, "iterations": iterations, "monitor": monitor, "verbose": False}
+    model = hmm.fit_bphmm(trial.sequences, "autoregressive", **options)
+    trial.progress.remove_task(task)
+    if len(model.trace["iteration"]) <= iterations:  # a study must not record a cut-off chain
+        raise KeyboardInterrupt
+    paths = [path.numpy() for path in model.paths]
+    return Segmentation(paths, model.num_states, time.process_time() - started, model)
+
+
 def _parameters(model: hmm.HMM) -> np.ndarray:
     """Return each state's dynamics, intercept and noise as one row."""
     rows, columns = torch.tril_indices(model.num_channels, model.num_channels)
@@ -143,4 +169,11 @@ METHODS: dict[str, Callable[[Trial], Segmentation]] = {
     "joint": joint,
     "spahm-parameters": spahm_parameters,
     "kmeans-log-noise": partial(kmeans_matching, _log_noise),
+    "bp-hmm": bp_hmm,
+    "bp-hmm-spahm": partial(bp_hmm, start="spahm"),
+    "bp-hmm-unannealed": partial(bp_hmm, annealing=0),
+    "bp-hmm-births": partial(bp_hmm, annealing=0, moves=["births"]),
+    "bp-hmm-splits": partial(bp_hmm, annealing=0, moves=["splits"]),
+    "bp-hmm-prior": partial(bp_hmm, annealing=0, moves=["prior-births"]),
 }
+DEFAULT_METHODS = [name for name in METHODS if not name.startswith("bp-hmm")]

@@ -1,5 +1,6 @@
 """The study from end to end: segment by each method, score, and draw."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -12,8 +13,9 @@ from torch_spahm.datasets._mocap import CHANNELS
 from torch_spahm.errors import InputError
 from torch_spahm.experiments._study import Repetition, Summary, run_study
 from torch_spahm.experiments.mocap._methods import METHODS, Settings, Trial
-from torch_spahm.experiments.mocap._scores import relabel, score
+from torch_spahm.experiments.mocap._scores import hamming_distance, relabel, score
 from torch_spahm.plots import Figure, plot_segmentations
+from torch_spahm.plots._behaviours import plot_behaviours, plot_traces
 
 PAPER_STATES = {"spahm": "14", "local": "9 + 13"}
 """The numbers of states in Yurochkin et al. (2019)."""
@@ -57,20 +59,33 @@ def _repetition(
     by_sequence = table.groupby("sequence")
     sequences = [rows[list(CHANNELS)].to_numpy() for _, rows in by_sequence]
     subjects = pd.factorize(by_sequence["subject"].first())[0].tolist()
-    trial = Trial(sequences, subjects, settings, seed, progress)
     labels = pd.factorize(table["label"], sort=True)[0]
-    scores, renamed = {}, {}
+    monitor = partial(hamming_distance, labels=labels)
+    trial = Trial(sequences, subjects, settings, seed, progress, monitor)
+    scores, renamed, traces = {}, {}, {}
     for method in settings.methods:
         found = METHODS[method](trial)
         states = np.concatenate(found.paths)
         costs = {"num_states": found.num_states, "seconds": found.seconds}
         scores[method] = score(states, labels, table["subject"].to_numpy()) | costs
         renamed[method] = relabel(states, labels)
+        if found.sampled:
+            traces[method] = found.sampled.trace
+            scores[method]["log_joint"] = traces[method]["log_joint"].max()
     details = {}
-    if set(settings.methods) != {"joint"}:
+    if set(settings.methods) - {"joint", *traces}:
         details["local_states"] = [model.num_states for model in trial.local[0]]
-    draw = partial(_draw, table, {"labels": labels, **renamed}, seed)
-    return Repetition(scores, details, {"segmentations.png": draw})
+    rows = {"labels": labels, **renamed}
+    plots: dict[str, Callable[[], Figure]] = {
+        "segmentations.png": partial(_draw, table, rows, seed)
+    }
+    if traces:
+        shown = {name: rows[name] for name in ("labels", next(iter(traces)))}
+        plots["traces.png"] = partial(plot_traces, traces, "Hamming distance")
+        plots["behaviours.png"] = partial(
+            plot_behaviours, shown, table["sequence"], _actions(table)
+        )
+    return Repetition(scores, details, plots)
 
 
 def _draw(table: pd.DataFrame, rows: dict[str, np.ndarray], seed: int) -> Figure:
@@ -78,5 +93,8 @@ def _draw(table: pd.DataFrame, rows: dict[str, np.ndarray], seed: int) -> Figure
         f"Sequence {name}": {row: states[frames] for row, states in rows.items()}
         for name, frames in table.groupby("sequence").indices.items()
     }
-    actions = table.groupby("label")["action"].first().tolist()
-    return plot_segmentations(paths, actions, title=f"{describe(table)} (seed {seed})")
+    return plot_segmentations(paths, _actions(table), title=f"{describe(table)} (seed {seed})")
+
+
+def _actions(table: pd.DataFrame) -> list[str]:
+    return table.groupby("label")["action"].first().tolist()

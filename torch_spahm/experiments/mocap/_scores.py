@@ -27,5 +27,9 @@ def score(states: np.ndarray, labels: np.ndarray, subjects: np.ndarray) -> dict[
     return {"hamming": hamming, "ari": ari, "hamming_own": hamming_own, "ari_own": ari_own}
 
 
+def hamming_distance(states: np.ndarray, labels: np.ndarray) -> float:
+    return float(np.mean(relabel(states, labels) != labels))
+
+
 def _agreement(states: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
-    return float(np.mean(relabel(states, labels) != labels)), adjusted_rand_score(labels, states)
+    return hamming_distance(states, labels), adjusted_rand_score(labels, states)

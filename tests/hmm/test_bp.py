@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import adjusted_rand_score
+
+from tests.hmm.chains import CORNERS, rotations, simulate
+from torch_spahm import hmm
+from torch_spahm.errors import ConvergenceWarning, FormatError, InputError
+
+SUBSETS = ([0, 1], [1, 2, 3], [0, 3], [2, 3])
+MADE = [simulate(CORNERS, states=own, lengths=[120], seed=n) for n, own in enumerate(SUBSETS)]
+SEQUENCES = [own.sequences[0] for own in MADE]
+TRUTH = np.concatenate([own.paths[0] for own in MADE])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return hmm.fit_bphmm(SEQUENCES, "gaussian", iterations=30)
+
+
+def test_it_finds_the_library_and_who_uses_what(model):
+    assert adjusted_rand_score(TRUTH, torch.cat(model.paths)) > 0.98
+    corners = torch.cdist(model.means, torch.tensor(CORNERS)).argmin(1)
+    assert tuple(sorted(corners[row].tolist()) for row in model.features) == SUBSETS
+    assert model.trace["iteration"].tolist() == list(range(31))
+
+
+def test_it_decodes_a_sequence_with_a_new_subset(model):
+    new = simulate(CORNERS, states=[0, 2], lengths=[100], seed=9)
+    assert adjusted_rand_score(new.paths[0], model.decode(new.sequences[0])) > 0.95
+
+
+def test_autoregression_tells_dynamics_apart():
+    made = simulate(np.zeros((2, 2)), rotations(0.3, -1.2), lengths=[200] * 3, stay=0.97)
+    model = hmm.fit_bphmm(made.sequences, "autoregressive", iterations=30)
+    assert model.num_states == 2
+    assert adjusted_rand_score(np.concatenate(made.paths), torch.cat(model.paths)) > 0.85
+
+
+def test_the_spahm_start_is_right_before_any_sweep():
+    def monitor(states):
+        return adjusted_rand_score(TRUTH, states)
+
+    model = hmm.fit_bphmm(SEQUENCES, "gaussian", start="spahm", iterations=1, monitor=monitor)
+    assert model.trace["monitor"][0] > 0.95
+
+
+def test_units_change_nothing(model):
+    scaled = hmm.fit_bphmm([x * [1e4, 1e-3] + 5 for x in SEQUENCES], "gaussian", iterations=30)
+    assert torch.equal(torch.cat(scaled.paths), torch.cat(model.paths))
+
+
+def test_it_saves_and_loads(model, tmp_path):
+    model.save(path := tmp_path / "library.safetensors")
+    loaded = hmm.BPHMM.load(path)
+    assert loaded.score(SEQUENCES) == model.score(SEQUENCES)
+    assert torch.equal(loaded.features, model.features)
+    np.testing.assert_equal(loaded.trace, model.trace)
+    with pytest.raises(FormatError, match="bp-hmm"):
+        hmm.HMM.load(path)
+
+
+def test_sites_share_one_library(model):
+    elsewhere = simulate(CORNERS, states=[3, 4], lengths=[120] * 2, seed=5).sequences
+    fused = hmm.fuse_models([model, hmm.fit_bphmm(elsewhere, "gaussian", iterations=30)])
+    assert sorted(fused.counts.tolist()) == [1, 1, 1, 1, 2]
+    assert fused.means[fused.counts.argmax()].tolist() == pytest.approx(CORNERS[3], abs=0.3)
+
+
+def test_an_interrupt_keeps_the_best_state():
+    calls = []
+
+    def monitor(states):
+        calls.append(states)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return 0
+
+    with pytest.warns(ConvergenceWarning, match="Interrupted after 29 sweeps"):
+        model = hmm.fit_bphmm(SEQUENCES, "gaussian", monitor=monitor)
+    assert adjusted_rand_score(TRUTH, torch.cat(model.paths)) > 0.9
+
+
+@pytest.mark.slow
+def test_chains_in_other_processes_draw_the_same(model):
+    trace = hmm.fit_bphmm(SEQUENCES, "gaussian", iterations=30, chains=2).trace
+    first, second = (trace["log_joint"][trace["chain"] == n] for n in range(2))
+    assert first == pytest.approx(model.trace["log_joint"])
+    assert second != pytest.approx(first)
+
+
+@pytest.mark.parametrize(
+    "sequences",
+    [
+        SEQUENCES[0],
+        [SEQUENCES[0], SEQUENCES[1][:1]],
+        [np.pad(x, [(0, 0), (0, 1)]) for x in SEQUENCES[:1]],
+    ],
+    ids=["one sequence", "one frame", "constant channel"],
+)
+def test_awkward_sequences(sequences):
+    model = hmm.fit_bphmm(sequences, "gaussian", iterations=30, stickiness=0)
+    assert adjusted_rand_score(MADE[0].paths[0], model.paths[0]) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("sequences", "options", "message"),
+    [
+        (SEQUENCES, {"start": "two"}, "start"),
+        (SEQUENCES, {"moves": "births"}, "moves"),
+        (SEQUENCES, {"annealing": 2}, "annealing"),
+        (SEQUENCES, {"chains": 0}, "chains"),
+        ([SEQUENCES[0], SEQUENCES[1][:1]], {"emission": "autoregressive"}, "Sequence 1"),
+        ([SEQUENCES[0] * np.nan], {}, "got nan"),
+    ],
+)
+def test_bad_input_is_named(sequences, options, message):
+    with pytest.raises(InputError, match=message):
+        hmm.fit_bphmm(sequences, **options)
