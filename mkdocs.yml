@@ -7,6 +7,7 @@ nav:
       - tables.md
       - matching.md
       - families.md
+      - fusing-files.md
       - gaussian-processes.md
       - fine-layer.md
       - gp-refinement.md
@@ -14,24 +15,34 @@ nav:
       - mixtures.md
       - topics.md
       - hidden-markov-models.md
+      - segments.md
   - Federating:
       - flower.md
       - deployment.md
-      - new-kind.md
       - privacy.md
-  - Commands:
-      - cli.md
-      - fusing-files.md
-      - noaa-data.md
-  - Results:
-      - noaa-results.md
-      - network-results.md
-      - simulation.md
+  - Extending:
+      - new-family.md
+      - new-kind.md
+      - architecture.md
+  - Studies:
       - benchmarks.md
+      - simulation.md
+      - noaa-results.md
+      - table-results.md
+      - gp-results.md
+      - network-results.md
+      - mixture-results.md
+      - topic-results.md
+      - hmm-results.md
+      - segment-results.md
   - Reference:
       - method.md
+      - cli.md
+      - noaa-study.md
+      - noaa-data.md
+      - text-files.md
+      - flower-messages.md
       - api.md
-      - architecture.md
 
 validation:
   omitted_files: warn
