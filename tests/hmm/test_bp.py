@@ -6,6 +6,8 @@ from sklearn.metrics import adjusted_rand_score
 from tests.hmm.chains import CORNERS, rotations, simulate
 from torch_spahm import hmm
 from torch_spahm.errors import ConvergenceWarning, FormatError, InputError
+from torch_spahm.strategies import SPAHMStrategy, client_app
+from torch_spahm.strategies import simulate as federate
 
 SUBSETS = ([0, 1], [1, 2, 3], [0, 3], [2, 3])
 MADE = [simulate(CORNERS, states=own, lengths=[120], seed=n) for n, own in enumerate(SUBSETS)]
@@ -62,9 +64,15 @@ def test_it_saves_and_loads(model, tmp_path):
 
 def test_sites_share_one_library(model):
     elsewhere = simulate(CORNERS, states=[3, 4], lengths=[120] * 2, seed=5).sequences
-    fused = hmm.fuse_models([model, hmm.fit_bphmm(elsewhere, "gaussian", iterations=30)])
+    models = [model, hmm.fit_bphmm(elsewhere, "gaussian", iterations=30)]
+    fused = hmm.fuse_models(models)
     assert sorted(fused.counts.tolist()) == [1, 1, 1, 1, 2]
     assert fused.means[fused.counts.argmax()].tolist() == pytest.approx(CORNERS[3], abs=0.3)
+
+    strategy = SPAHMStrategy(aggregator=hmm.HMMAggregator(), min_available_nodes=2)
+    app = client_app(lambda context, _: hmm.HMMClient(models[context.node_config["partition-id"]]))
+    sent = hmm.FusedHMM.from_arrays(federate(strategy, app, 2).arrays)
+    assert sent.score(elsewhere) == pytest.approx(fused.score(elsewhere))
 
 
 def test_an_interrupt_keeps_the_best_state():

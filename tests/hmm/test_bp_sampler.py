@@ -112,12 +112,31 @@ REACHES = {
 
 
 def outline(library):
-    """Coarser than the state, so that each value is visited often enough to be judged."""
-    return (
-        len(library),
-        sum(len(holders) for holders, _ in library),
-        max(len(f) for _, f in library),
-    )
+    """The behaviours, their holders in all, the most frames in one, and if sequence 0 stays put."""
+    frames = [set(own) for _, own in library]
+    holders = sum(len(own) for own, _ in library)
+    return len(library), holders, max(map(len, frames)), any({0, 1} <= own for own in frames)
+
+
+def departures(move, reaches, chains=150, steps=40):
+    """Return, in standard errors, how far visits are from each common value's posterior chance.
+
+    The chains start from exact draws, so their averages are independent however slowly they mix.
+    """
+    support, random = list(filter(reaches, libraries())), np.random.default_rng(0)
+    posterior = softmax(np.log([*map(weight, support)]))
+    visits = np.zeros((chains, len(support)))
+    for own, start in zip(visits, random.choice(len(support), chains, p=posterior), strict=True):
+        state = state_of(support[start])
+        for _ in range(steps):
+            if len((moved := move(state, random)).library) <= MOST:
+                state = moved
+            own[support.index(library_of(state))] += 1 / steps
+    assert (visits > 0).sum(1).mean() > 3, "the chains hardly move"
+    outlines = np.array([*map(outline, support)])
+    events = np.array([column == value for column in outlines.T for value in np.unique(column)])
+    events = events[abs(events @ posterior - 0.5) < 0.45]
+    return stats.ttest_1samp(visits @ events.T, events @ posterior).statistic
 
 
 def test_the_log_joint_is_the_enumerated_weight():
@@ -129,27 +148,15 @@ def test_the_log_joint_is_the_enumerated_weight():
 @pytest.mark.slow
 @pytest.mark.parametrize("move", REACHES)
 def test_visits_match_the_enumerated_posterior(move):
-    posterior, visits, steps = Counter(), Counter(), 10_000
-    for library in filter(REACHES[move], libraries()):
-        posterior[library] = weight(library)
-    random, state = np.random.default_rng(0), state_of(max(posterior, key=posterior.get))
-    for _ in range(steps):
-        if len((moved := move(state, random)).library) <= MOST:
-            state = moved
-        visits[library_of(state)] += 1
+    assert abs(departures(move, REACHES[move])).max() < 3.5
 
-    assert set(visits) <= set(posterior)
-    errors = {own: visits[own] / steps - posterior[own] / posterior.total() for own in posterior}
-    coarse = Counter()
-    for library, error in errors.items():
-        coarse[outline(library)] += error
-    print(
-        move.__name__,
-        len(posterior),
-        sum(map(abs, errors.values())) / 2,
-        sum(map(abs, coarse.values())) / 2,
-    )
-    assert sum(map(abs, coarse.values())) / 2 < 0.03
+
+@pytest.mark.slow
+def test_the_visits_would_show_a_wrong_hastings_factor():
+    def annealed(state, random):
+        return split_or_merge(state, random, 0.7)
+
+    assert abs(departures(annealed, REACHES[splits], chains=60)).max() > 3.5
 
 
 def test_the_hyperparameters_follow_their_posterior():

@@ -16,6 +16,9 @@ MOVES = ("births", "splits", "prior-births")
 TRACE = ("iteration", "seconds", "log_joint", "behaviours", "monitor")
 MONITOR_EVERY = 10
 
+# A Hastings factor can be thousands of nats, so an exponent that rose linearly would stop all
+# merges within a few sweeps. It rises geometrically from this.
+_LEAST_EXPONENT = 1e-6
 _SPLITS = 4  # proposals a sweep; together they cost about as much as the sweep's other moves
 
 
@@ -53,7 +56,9 @@ class Chain:
 
     def _sweep(self, state: State) -> State:
         random, annealed = self.random, self.annealing * self.iterations
-        exponent = min((len(self.trace) - 1) / annealed, 1) if annealed else 1
+        exponent = (
+            _LEAST_EXPONENT ** max(1 - (len(self.trace) - 1) / annealed, 0) if annealed else 1
+        )
         for move in ("births", "prior-births"):
             for i in range(len(state.tracks) * (move in self.moves)):
                 state = birth_or_death(state, i, random, exponent, move == "prior-births")

@@ -3,7 +3,7 @@
 Each proposes whole paths under point estimates of the emissions. The function that draws a proposal
 also gives the probability of a `target`, which is how the way back is scored. Randomness in the
 estimates cancels, as a launch state's does in Jain and Neal (2004). `exponent` is that of the
-Hastings factor: at 1 the moves are exact, and annealing starts it at 0.
+Hastings factor: at 1 the moves are exact, and annealing starts it near 0.
 """
 
 from collections.abc import Callable, Sequence

@@ -35,7 +35,7 @@ def fit_bphmm(
     chains: int = 1,
     start: str = "one",
     moves: Collection[str] = ("births", "splits"),
-    annealing: float = 0.5,
+    annealing: float = 0.8,
     stickiness: float = 100.0,
     noise_prior: float = 0.5,
     mean_prior: float = 0.004,
