@@ -69,6 +69,28 @@ def test_a_stream_that_its_topics_cannot_explain_does_not_merge_them_away():
     assert distances(model)[:5].max() < 0.1
 
 
+def test_topics_that_a_stream_has_left_behind_are_kept():
+    random, themes = np.random.default_rng(0), np.kron(np.eye(6), np.ones(20)) / 20
+    model = topics.HDP().fit(random.multinomial(100, random.dirichlet([0.1] * 6, 300) @ themes))
+    for _ in range(8):
+        model.partial_fit(random.multinomial(100, random.dirichlet([0.1] * 2, 250) @ themes[:2]))
+    assert distances(model, themes).max() < 0.1
+
+
+def test_a_stream_may_start_with_single_documents():
+    model = topics.HDP()
+    for document in documents(220):
+        model.partial_fit([document])
+    assert distances(model).max() < 0.15
+
+
+def test_a_refused_refit_leaves_the_model_as_it_was():
+    model = topics.HDP().fit(documents(20))
+    with pytest.raises(InputError, match="every count is 0"):
+        model.fit(np.zeros((2, 30)))
+    assert len(model.transform(documents(3))) == 3
+
+
 def test_the_seed_fixes_the_result_whatever_the_matrix():
     counts = documents(60)
     first = topics.HDP(3).fit(counts)
@@ -112,6 +134,18 @@ def test_hdp_and_lda_models_fuse_and_refinement_helps():
     matched, refined = (topics.fuse_models(models, data=own).model for own in (None, data))
     assert distances(refined).max() < 0.12
     assert refined.perplexity(documents(200, 9)) < matched.perplexity(documents(200, 9))
+
+
+def test_topics_that_share_only_their_common_words_are_not_matched():
+    random, models = np.random.default_rng(0), []
+    common = random.dirichlet(np.full(400, 0.5))
+    themes = 0.8 * common + 0.2 * np.kron(np.eye(8), np.ones(50)) / 50
+    for j in range(4):
+        model = topics.HDP().fit(np.ones((1, 400)))
+        own = themes[[2 * j, 2 * j + 1, (2 * j + 2) % 8]] * random.gamma(20, size=(3, 400))
+        model.components_ = random.poisson(500 * own) + model.smoothing
+        models.append(model)
+    assert sorted(topics.fuse_models(models).counts) == [1] * 4 + [2] * 4
 
 
 def test_refinement_is_the_same_however_the_documents_are_dealt():

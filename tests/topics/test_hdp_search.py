@@ -1,5 +1,4 @@
 from collections import defaultdict
-
 from math import factorial, prod
 
 import numpy as np
@@ -13,7 +12,7 @@ PRIORS = Priors(alpha=2.5, gamma=0.8, smoothing=0.3)
 
 
 def seatings(documents, width, priors):
-    """Run the franchise forwards in every possible way. Yield the topics, tables and probability."""
+    """Run the franchise forwards in every way. Yield the topics, tables and probability."""
     alpha, gamma, smoothing = priors
     tokens = [(j, word) for j, words in enumerate(documents) for word in words]
 

@@ -1,6 +1,7 @@
 """The server's half of fusing LDA models."""
 
 from collections.abc import Hashable, Sequence
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -27,9 +28,9 @@ class LDAAggregator(Aggregator):
     """Fuses LDA and HDP models, for `SPAHMStrategy`. Its clients are `LDAClient`s.
 
     The first round settles the vocabulary, and the second matches the topics. Then come
-    `refinement_rounds` steps of federated EM or, with none, further matches. The other arguments are
-    those of `torch_spahm.fuse`, where the family, by default a `DirichletMultinomial`, sees each
-    topic as a probability vector.
+    `refinement_rounds` steps of federated EM or, with none, further matches. The other arguments
+    are those of `torch_spahm.fuse`, where a given family sees each topic as a probability vector.
+    The default is a `DirichletMultinomial`, which sees word counts instead if all models are HDPs.
     """
 
     refinement_rounds = 0
@@ -85,7 +86,9 @@ class LDAAggregator(Aggregator):
                 raise InputError("sums: expected word counts of at least 0, got a negative one")
             return
         require_shapes(reply, {"atoms": (len(reply["atoms"]), int(state["width"])), "priors": (2,)})
-        if (reply["atoms"] < 0).any() or (reply["priors"] < 0).any():
+        if "search_prior" in reply:
+            require_shapes(reply, {"search_prior": ()})
+        if any((reply[name] < 0).any() for name in {"atoms", "priors", "search_prior"} & {*reply}):
             raise InputError("expected word counts and priors of at least 0, got a negative one")
         if not (reply["atoms"].sum(1) >= _LEAST_WORDS).any():
             raise InputError("expected a topic that holds words, got none")
@@ -116,9 +119,15 @@ class LDAAggregator(Aggregator):
         uploads = [topics.to(device, torch.float64) for topics in uploads]
         in_use = [topics.sum(1) >= _LEAST_WORDS for topics in uploads]
         used = [topics[mask] for topics, mask in zip(uploads, in_use, strict=True)]
-        # Raw counts would be too sure of themselves: copies differ by more than sampling noise.
-        shares = [topics / topics.sum(1, keepdim=True) for topics in used]
-        fusion = self._fuse_atoms(shares, DirichletMultinomial())
+        searched = [float(reply.get("search_prior", 0)) for reply in replies]
+        if all(searched) and self.family is None:
+            # The evidence by which an HDP keeps its own topics apart. Shares would join its broad
+            # topics for their common words, and refinement cannot separate them again.
+            fusion = self._fuse_atoms(used, DirichletMultinomial(concentration=median(searched)))
+        else:
+            # LDA's counts are too sure of themselves: copies differ by more than sampling noise.
+            shares = [topics / topics.sum(1, keepdim=True) for topics in used]
+            fusion = self._fuse_atoms(shares, DirichletMultinomial())
         totals = sum_by_label(torch.cat(used), torch.cat(fusion.assignments), len(fusion.counts))
         assignments = [
             rows.new_full(mask.shape, -1).masked_scatter_(mask, rows)

@@ -32,7 +32,7 @@ class LDAClient:
         vocabulary: The word of each of its columns: a list, a mapping from word to column, or the
             fitted `CountVectorizer`. By default its feature names. Without any, every client must
             have the same columns.
-        documents: Its word counts, (J, W), or the texts if it has a pipeline. Refinement needs them.
+        documents: Its word counts, (J, W), or the texts if it has a pipeline, for refinement.
     """
 
     def __init__(self, model: Any, vocabulary: Any = None, documents: Any = None) -> None:
@@ -40,13 +40,16 @@ class LDAClient:
         model = model[-1] if self._pipeline else model
         if not isinstance(model, LatentDirichletAllocation | HDP):
             raise InputError(
-                f"Expected a LatentDirichletAllocation, got {type(model).__name__}. An HDP will do too."
+                f"Expected a LatentDirichletAllocation, got {type(model).__name__}. "
+                "An HDP will do too."
             )
         if not hasattr(model, "components_"):
             raise InputError(f"Expected a fitted {type(model).__name__}. Call its fit() first.")
         counts = (model.components_ - model.topic_word_prior_).astype(np.float64)
         self._counts = np.where(counts < _TRACE * abs(counts).max(1, keepdims=True), 0, counts)
-        self._priors = [model.doc_topic_prior_, model.topic_word_prior_]
+        self._priors: dict[str, Any] = {"priors": [model.doc_topic_prior_, model.topic_word_prior_]}
+        if isinstance(model, HDP):
+            self._priors["search_prior"] = model.topic_word_prior
         if vocabulary is None and self._pipeline and len(self._pipeline) > 1:
             # A hashing vectoriser names no words, but gives every client the same columns.
             is_named = hasattr(self._pipeline[0], "get_feature_names_out")
@@ -70,8 +73,10 @@ class LDAClient:
                 f"Expected a request from an LDAAggregator, got the stage {stage!r}. "
                 "Give the server's strategy aggregator=LDAAggregator()."
             )
-        priors = torch.tensor(self._priors, dtype=torch.float64)
-        return {"atoms": self._in_columns(unpack_words(shared, "vocabulary")), "priors": priors}
+        priors = {
+            name: torch.tensor(own, dtype=torch.float64) for name, own in self._priors.items()
+        }
+        return {"atoms": self._in_columns(unpack_words(shared, "vocabulary")), **priors}
 
     def predictor(self, result: Arrays) -> LatentDirichletAllocation | Pipeline:
         """Build the fused model from the server's result, for documents in this client's columns.

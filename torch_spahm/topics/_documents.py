@@ -29,7 +29,9 @@ def read_counts(counts: Any, width: int | None = None) -> csr_array:
     for cell in np.flatnonzero((table.data < 0) | (table.data % 1 != 0))[:1]:
         raise InputError(
             f"Document {table.indptr.searchsorted(cell, 'right') - 1}, word {table.indices[cell]}: "
-            f"expected a whole count of at least 0, got {table.data[cell]:g}. Pass counts, not TF-IDF."
+            f"expected a whole count of at least 0, got {table.data[cell]:g}."
+            + " Pass counts, not TF-IDF."
+            * bool(table.data[cell] > 0)
         )
     return table
 

@@ -24,12 +24,12 @@ def fuse_models(
         models: One model a client.
         vocabularies: One a model, as `LDAClient` takes it. Not needed if all have the same columns.
         data: Each client's documents, as `LDAClient` takes them. With them, `refinement_rounds` is
-            10 by default.
+            20 by default.
         **options: For `LDAAggregator`, such as `refinement_rounds` and `seed`.
 
     Raises:
         InputError: Naming the client and the cause.
     """
     clients = make_clients(LDAClient, models, vocabularies=vocabularies, data=data)
-    options = {"refinement_rounds": 10 * (data is not None), **options}
+    options = {"refinement_rounds": 20 * (data is not None), **options}
     return FusedLDA.from_arrays(run_rounds(LDAAggregator(**options), clients))

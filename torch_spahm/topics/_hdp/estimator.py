@@ -21,7 +21,7 @@ from torch_spahm.topics._hdp.search import Search
 
 MAX_TOKENS = 10**8
 _SOFT_PASSES = 3
-_FIRST_STEPS = 8
+_FIRST_STEPS, _FIRST_DOCUMENTS = 8, 200
 _DECAY = 0.6
 _WINDOW_DOCUMENTS, _WINDOW_CELLS = 2000, 500_000
 
@@ -48,7 +48,7 @@ class HDP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         n_components_: K. After `fit`, the topics are numbered from the largest down.
         log_joint_: log p(x, n, m) where the search ended.
         n_iter_: The steps of the search.
-        n_batch_iter_: The minibatches that `partial_fit` has taken in.
+        n_batch_iter_: The minibatches that `partial_fit` has taken in since the search.
     """
 
     def __init__(
@@ -86,16 +86,22 @@ class HDP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return self
 
     def partial_fit(self, X: Any, y: None = None) -> Self:
-        """Take in one minibatch, of a few hundred documents or more.
+        """Take in one minibatch, best of a few hundred documents.
 
-        The first is searched briefly, as in `fit`. After every 2,000 documents, or fewer long ones,
-        topics are split and merged, and so their number and their order change.
+        The first is searched briefly, as in `fit`. If it is small, that is done again once there
+        are 200 documents. After every 2,000 documents, or fewer long ones, topics are split, merged
+        and deleted, and so their number and their order change.
         """
         counts = self._read(X, reset=not hasattr(self, "components_"))
         if not hasattr(self, "components_"):
             self._search(counts, min(self.max_iter, _FIRST_STEPS))
+            if self._seen < _FIRST_DOCUMENTS:
+                self._window = counts
             return self
         if not counts.nnz:
+            return self
+        if self._window.shape[0] == self._seen < _FIRST_DOCUMENTS <= self._seen + counts.shape[0]:
+            self._search(vstack([self._window, counts], "csr"), min(self.max_iter, _FIRST_STEPS))
             return self
         self.n_batch_iter_ += 1
         size, earlier = counts.shape[0], self._seen
@@ -135,13 +141,6 @@ class HDP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return np.maximum(self.components_ - self.topic_word_prior_, 0)
 
     def _search(self, counts: csr_array, max_steps: int) -> bool:
-        if not counts.nnz:
-            raise InputError("Expected documents with words, but every count is 0.")
-        if (tokens := counts.sum()) > MAX_TOKENS:
-            raise InputError(
-                f"The corpus has {tokens:,.0f} tokens, over the limit of {MAX_TOKENS:,}. "
-                "Pass it to partial_fit in minibatches."
-            )
         self._random = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
         priors = Priors(float(self.alpha), float(self.gamma), float(self.topic_word_prior))
         with spinner("Finding topics", self.verbose) as show:
@@ -175,5 +174,12 @@ class HDP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             if not (isinstance(value := getattr(self, name), Real) and 0 < float(value) < math.inf):
                 raise InputError(f"{name}: expected a positive number, got {value!r}.")
         counts = read_counts(X, None if reset else self.n_features_in_)
+        if reset and not counts.nnz:
+            raise InputError("Expected documents with words, but every count is 0.")
+        if reset and (tokens := counts.sum()) > MAX_TOKENS:
+            raise InputError(
+                f"The corpus has {tokens:,.0f} tokens, over the limit of {MAX_TOKENS:,}. "
+                "Pass it to partial_fit in minibatches."
+            )
         validate_data(self, X, reset=reset, skip_check_array=True)
         return counts

@@ -1,4 +1,4 @@
-"""Stochastic variational inference with splits and merges, in memory that the stream cannot grow.
+"""Stochastic variational inference with splits, merges and deletions, in bounded memory.
 
 The state is `weights`, (K, W): each topic's expected word counts in the whole corpus. A move is
 judged by document completion on a window of many minibatches, and a split only on documents that
@@ -15,6 +15,7 @@ _LEAST_TOKENS = 1.0  # of a topic in a document that takes part in its moves
 _LEAST_SHARE = 0.02  # of a word's tokens there
 _LEAST_DOCUMENTS = 10
 _STANDARD_ERRORS = 2.0
+_SMALL = 0.5  # of the mean topic
 
 
 def local_step(
@@ -50,10 +51,10 @@ class Window:
         self.scales = csr_array((scales, counts.indices, counts.indptr), counts.shape)
 
     def moved(self) -> np.ndarray:
-        """Return the weights after each merge that loses nothing and each split that clearly gains."""
+        """Return the weights after a deletion, merges with no clear loss, and splits that gain."""
         roots = np.sqrt(self.topics)
         likest = (roots @ roots.T - 2 * np.eye(len(roots))).argmax(1)
-        left, rows = set(range(len(roots))), []
+        left, rows = set(range(len(roots))) - {self._needless()}, []
         for k in np.argsort(self.weights.sum(1)):
             if k not in left:
                 continue
@@ -66,13 +67,32 @@ class Window:
                 rows.append(self._split(k))
         return np.vstack(rows)
 
+    def _needless(self) -> int | None:
+        """Find a small topic that predicts no better than the rest, as a blend of two does."""
+        sizes = self.weights.sum(1)
+        if not len(small := np.argsort(sizes)[: (sizes < _SMALL * sizes.mean()).sum()]):
+            return None
+        seen, held = self._halved(self.counts)
+        used = expect(seen, self.topics, self.prior)[0] >= _LEAST_TOKENS
+        full = completion(seen, held, self.topics, self.prior)
+        for k in small:
+            if len(rows := np.flatnonzero(used[:, k])) >= _LEAST_DOCUMENTS:
+                rest = np.delete(self.topics, k, 0), np.delete(self.prior, k)
+                if completion(seen[rows], held[rows], *rest).sum() >= full[rows].sum():
+                    return int(k)
+        return None
+
     def _are_one(self, pair: list[int]) -> bool:
         """A split must predict other words, but to stay apart it is enough to predict repeats."""
         tokens = self._tokens(pair)
-        seen = tokens.copy()
-        whole = np.ceil(tokens.data).astype(np.int64)
+        if tokens.shape[0] < _LEAST_DOCUMENTS:
+            return False  # the stream has moved on, and says nothing about these
+        return not _is_clear(self._gains(self._halved(tokens), self.weights[pair]))
+
+    def _halved(self, tokens: csr_array) -> tuple[csr_array, csr_array]:
+        seen, whole = tokens.copy(), np.ceil(tokens.data).astype(np.int64)
         seen.data *= self.random.binomial(whole, 0.5) / whole
-        return bool(self._gains((seen, tokens - seen), self.weights[pair]).sum() <= 0)
+        return seen, tokens - seen
 
     def _split(self, k: int) -> np.ndarray:
         tokens, whole = self._tokens([k]), self.weights[[k]]
@@ -85,8 +105,7 @@ class Window:
             topics = parameters(_divided(whole, sums), 1, self.smoothing)[0]
             sums = expect(shaping, topics, np.full(2, 0.1))[1]
         halves = _divided(whole, sums)
-        gains = self._gains(hold_out(judging, 0.5), halves)
-        return halves if gains.sum() > _STANDARD_ERRORS * gains.std() * len(gains) ** 0.5 else whole
+        return halves if _is_clear(self._gains(hold_out(judging, 0.5), halves)) else whole
 
     def _tokens(self, group: list[int]) -> csr_array:
         """Return these topics' expected tokens in the documents that use them."""
@@ -104,6 +123,10 @@ class Window:
         two, prior = parameters(pair, 1, self.smoothing / 2)
         one = parameters(pair.sum(0, keepdims=True), 1, self.smoothing)
         return completion(seen, held, two, prior) - completion(seen, held, *one)
+
+
+def _is_clear(gains: np.ndarray) -> bool:
+    return len(gains) > 1 and bool(gains.sum() > _STANDARD_ERRORS * gains.std() * len(gains) ** 0.5)
 
 
 def _divided(whole: np.ndarray, sums: np.ndarray) -> np.ndarray:
