@@ -1,8 +1,10 @@
 import json
 
+import numpy as np
 import pytest
 
 from tests.topics import shelf
+from torch_spahm.topics import FusedLDA
 
 ARGUMENTS = ("topics", "--data", "books", "--vectors", "vectors.txt", "--local-topics", 2)
 
@@ -49,6 +51,40 @@ def test_a_mistake_ends_in_one_line(cli, books, more, message):
     status, _, err = cli(*ARGUMENTS, *more)
     assert status == 1
     assert message in err.splitlines()[-1]
+
+
+@pytest.mark.filterwarnings("always")
+def test_without_vectors_each_book_finds_its_own_number_of_topics(cli, tmp_path):
+    (tmp_path / "books").mkdir()
+    (tmp_path / "books/blank.txt").touch()
+    random = np.random.default_rng(0)
+    for number, held in enumerate(shelf.HOLDINGS):
+        chapters = [" the ".join(random.choice(shelf.THEMES[theme], 1000)) for theme in held]
+        (tmp_path / f"books/{number}.txt").write_text("\n".join(chapters))
+    status, out, err = cli("topics", "--data", "books", "--topic", "Seaa", "--methods", "all")
+    assert status == 0
+    assert "blank is empty" in err
+    assert "in 4 books: 0, 1, 3, 4" in out
+    folder = tmp_path / "results/topics"
+    results = json.loads((folder / "results.json").read_text())
+    assert list(results["methods"]) == ["spahm", "unrefined", "pooled"]
+    for scores in results["methods"].values():
+        assert scores["num_topics"] == 3
+        assert scores["log_likelihood"] == pytest.approx(-np.log(8), abs=0.15)
+    found = FusedLDA.load(folder / "topics.safetensors").top_words(8)
+    assert sorted(map(sorted, found)) == sorted(shelf.THEMES.values())
+    assert (folder / "topic.png").stat().st_size > 5000
+
+
+def test_without_vectors_short_books_are_not_scored_and_mistakes_are_named(cli, books):
+    status, out, _ = cli("topics", "--data", "books")
+    assert status == 0
+    assert "likelihood" not in out
+    assert "--local-topics is for Gaussian" in cli(*ARGUMENTS[:3], *ARGUMENTS[5:]).err
+    assert "--no-unit-length is for Gaussian" in cli(*ARGUMENTS[:3], "--no-unit-length").err
+    for book in books.iterdir():
+        book.write_text("of the 123")
+    assert "at least 2 distinct words" in cli("topics", "--data", "books").err
 
 
 @pytest.mark.slow

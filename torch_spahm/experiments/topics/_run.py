@@ -4,31 +4,20 @@ import time
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from rich.progress import Progress
 from sklearn.cluster import KMeans
 
-from torch_spahm.errors import InputError
 from torch_spahm.experiments._study import Repetition, Summary, run_study, track
+from torch_spahm.experiments.topics import _report as report
 from torch_spahm.experiments.topics._coherence import uci_coherence
 from torch_spahm.experiments.topics._corpus import Corpus
 from torch_spahm.fusion import Fusion, fuse
-from torch_spahm.plots import Figure, plot_topic
+from torch_spahm.plots import Figure
 from torch_spahm.topics import fit_gaussian_topics, nearest_words
 
 METHODS = ("spahm", "kmeans-matching", "kmeans-pooled")
-
-_TOP_WORDS = 20
-_BOOKS_DRAWN = 5
-
-
-class Topic(NamedTuple):
-    """A global topic's top words, and the names of the books that share it."""
-
-    words: list[str]
-    books: list[str]
 
 
 def run_topics(
@@ -41,15 +30,14 @@ def run_topics(
     repeats: int,
     out: Path,
     progress: Progress,
-) -> tuple[Summary, list[Topic]]:
+) -> tuple[Summary, list[report.Topic]]:
     """Run the study. Return its scores, and the global topics of the first repetition.
 
     Args:
         topic: The one to draw: its number, or a word near it. By default the most shared.
     """
-    if topic is not None and not topic.isdecimal() and topic.lower() not in corpus.vectors:
-        raise InputError(f"--topic: expected a number or a word of the vocabulary, got {topic!r}.")
-    found: list[list[Topic]] = []
+    report.require_topic(topic, corpus.vectors)
+    found: list[list[report.Topic]] = []
 
     def run_once(own_seed: int) -> Repetition:
         started = time.perf_counter()
@@ -67,10 +55,11 @@ def run_topics(
             atoms = _global_topics(method, corpus, local, fusion, own_seed)
             shared = {"spahm": training + fusing, "kmeans-matching": training}.get(method, 0)
             seconds = time.perf_counter() - started + shared
-            top_words = nearest_words(atoms, corpus.vectors, _TOP_WORDS)
+            top_words = nearest_words(atoms, corpus.vectors, report.TOP_WORDS)
             coherence = float(uci_coherence(top_words, corpus.texts).mean())
             scores[method] = {"coherence": coherence, "num_topics": len(atoms), "seconds": seconds}
-        found.append(_describe(fusion, corpus))
+        words = nearest_words(fusion.atoms, corpus.vectors, report.TOP_WORDS)
+        found.append(report.describe(words, corpus.names, fusion.assignments))
         return Repetition(
             scores,
             {"topics": [each._asdict() for each in found[-1]]},
@@ -96,19 +85,9 @@ def _global_topics(
     return fusion.atoms.numpy()
 
 
-def _describe(fusion: Fusion, corpus: Corpus) -> list[Topic]:
-    topics = [Topic(words, []) for words in nearest_words(fusion.atoms, corpus.vectors, _TOP_WORDS)]
-    for name, assignment in zip(corpus.names, fusion.assignments, strict=True):
-        for number in assignment.tolist():
-            topics[number].books.append(name)
-    return topics
-
-
 def _choose(topic: str | None, fusion: Fusion, corpus: Corpus) -> int:
     if topic is None or topic.isdecimal():
-        if (number := int(topic or 0)) >= len(fusion.atoms):
-            raise InputError(f"--topic: expected a number below {len(fusion.atoms)}, got {number}.")
-        return number
+        return report.topic_number(topic, len(fusion.atoms))
     # The picture is about matching, so a shared topic is preferred. Those come first.
     shared = fusion.atoms[: int((fusion.counts > 1).sum()) or None].numpy()
     return int(np.linalg.norm(shared - corpus.vectors[topic.lower()], axis=1).argmin())
@@ -120,10 +99,8 @@ def _draw(number: int, fusion: Fusion, local: list[np.ndarray], corpus: Corpus) 
         corpus.names, corpus.titles, local, fusion.assignments, strict=True
     ):
         for atom in atoms[rows.numpy() == number]:
-            copies[name if title == name else f"{title} ({name})"] = atom
-    books = sorted(copies, key=lambda book: np.linalg.norm(copies[book] - centre))[:_BOOKS_DRAWN]
-    words, *local_words = nearest_words([centre, *map(copies.get, books)], corpus.vectors, 12)
-    title = f"Global topic {number}, held by {len(copies)} of {len(local)} books"
-    if len(books) < len(copies):
-        title += f" (the {len(books)} closest are shown)"
-    return plot_topic(words, dict(zip(books, local_words, strict=True)), title=title)
+            copies[report.label(name, title)] = atom
+    books = sorted(copies, key=lambda book: np.linalg.norm(copies[book] - centre))
+    drawn = [centre, *map(copies.get, books)]
+    words, *local_words = nearest_words(drawn, corpus.vectors, report.WORDS_DRAWN)
+    return report.draw(number, words, dict(zip(books, local_words, strict=True)), len(local))
