@@ -4,8 +4,11 @@ python -m benchmarks.hdp {bars,corpora,online,memory,federated}...   # needs tom
 """
 
 import argparse
+import json
 import time
 import tracemalloc
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -17,7 +20,7 @@ from benchmarks.corpora import BARS, SIDE, bars, real, recovered
 from torch_spahm import topics
 from torch_spahm.topics._documents import completion_score
 
-SMOOTHING, BATCH, PASSES = 0.1, 256, {"20ng": 3, "nips": 10}
+SMOOTHING, BATCH, PASSES = 0.1, 256, {"20ng": 2, "nips": 5}
 
 
 def timed(make):
@@ -59,7 +62,7 @@ def run_bars(out):
     for kind, column in zip(["unequal", "noisy", "bursty"], axes.T, strict=True):
         counts = bars(kind)
         for start in [1, 10, 30, 50, 100] if kind == "unequal" else [1, 100]:
-            model, seconds = timed(lambda: topics.HDP(start).fit(counts))  # noqa: B023
+            model, seconds = timed(partial(topics.HDP(start).fit, counts))
             found = {"Search": model.components_, "Gibbs": gibbs(counts, start, seconds)}
             for (name, weights), axis in zip(found.items(), column, strict=True):
                 text = f"{name}, {kind}: {recovered(weights)} bars in {len(weights)} topics"
@@ -71,26 +74,48 @@ def run_bars(out):
     figure.savefig(out / "hdp-bars.png", dpi=90)
 
 
+def corpus_rows(name, start):
+    train, test, _ = real(name)
+    if isinstance(start, int):
+        model, seconds = timed(partial(topics.HDP(start).fit, train))
+        found = {"Search": model.components_, "Gibbs": gibbs(train, start, seconds)}
+    else:
+        lda = LatentDirichletAllocation(
+            start["topics"], topic_word_prior=SMOOTHING, max_iter=20, random_state=0
+        )
+        lda, seconds = timed(partial(lda.fit, train))
+        found = {"LDA": lda.components_}
+    return {
+        method: {"topics": len(own), "score": completion_score(test, own), "seconds": seconds}
+        for method, own in found.items()
+    }
+
+
 def run_corpora(out):
+    """This takes long, so it keeps each fit's figures in a file, and goes on from there."""
+    file = out / "hdp-corpora.json"
+    rows = json.loads(file.read_text()) if file.exists() else {}
+    for name, start in product(PASSES, [1, 40, 120, "told"]):
+        if str(start) not in (own := rows.setdefault(name, {})):
+            own[str(start)] = corpus_rows(name, own["120"]["Search"] if start == "told" else start)
+            file.write_text(json.dumps(rows))
+        print(name, start, own[str(start)], flush=True)
+    draw_corpora(rows, out)
+
+
+def draw_corpora(rows, out):
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.5), layout="constrained")
-    for name, axis in zip(PASSES, axes, strict=True):
-        train, test, _ = real(name)
-        for start, marker in [(1, "o"), (40, "s"), (120, "^")]:
-            model, seconds = timed(lambda: topics.HDP(start).fit(train))  # noqa: B023
-            found = {"Search": model.components_, "Gibbs": gibbs(train, start, seconds)}
-            for (method, weights), colour in zip(found.items(), ["C0", "C1"], strict=True):
-                score = completion_score(test, weights)
-                print(
-                    name, method, start, len(weights), f"{score:.3f}, {seconds:.0f} s", flush=True
+    colours = {"Search": "C0", "Gibbs": "C1", "LDA": "C2"}
+    markers = {"1": "o", "40": "s", "120": "^", "told": "x"}
+    for (name, starts), axis in zip(rows.items(), axes, strict=True):
+        for start, found in starts.items():
+            for method, row in found.items():
+                label = "LDA, told the number" if start == "told" else f"{method} from {start}"
+                axis.plot(
+                    row["topics"], row["score"], colours[method] + markers[start], label=label
                 )
-                axis.plot(len(weights), score, colour + marker, label=f"{method} from {start}")
-        lda = LatentDirichletAllocation(model.n_components_, topic_word_prior=SMOOTHING)
-        lda, seconds = timed(lambda: lda.set_params(max_iter=20, random_state=0).fit(train))  # noqa: B023
-        score = completion_score(test, lda.components_)
-        print(name, "LDA", lda.n_components, f"{score:.3f}, {seconds:.0f} s", flush=True)
-        axis.plot(lda.n_components, score, "C2x", label="LDA, told the number")
         axis.set(title=name, xlabel="Topics", ylabel="Held-out log likelihood a word")
-    figure.legend(*axis.get_legend_handles_labels(), loc="outside right center")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
     figure.savefig(out / "hdp-corpora.png", dpi=90)
 
 
@@ -107,28 +132,32 @@ def online(batches, total):
     return model.components_
 
 
-def gensim_online(batches, total, width):
+def gensim_online(counts, passes, **settings):
     from gensim.matutils import Sparse2Corpus
     from gensim.models import HdpModel
 
-    model = HdpModel(None, {i: str(i) for i in range(width)}, eta=SMOOTHING, random_state=0)
-    model.m_D = total
-    model.m_lambda *= 0  # it scales its start by the corpus, which it was not given
-    model.m_lambda += model.random_state.gamma(1, 1, (150, width)) * total * 100 / (150 * width)
-    model.m_lambda_sum = model.m_lambda.sum(1)
-    for batch in batches:
-        model.update_chunk(list(Sparse2Corpus(batch[batch.sum(1) > 0].T.tocsc())))
-    model.update_expectations()
-    return model.m_lambda + SMOOTHING
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(counts.sum(1)))
+    corpus, words = (
+        list(Sparse2Corpus(counts[rows].T.tocsc())),
+        dict(enumerate(range(counts.shape[1]))),
+    )
+    chunks = passes * -(-len(rows) // BATCH)
+    model = HdpModel(corpus, words, max_chunks=chunks, eta=SMOOTHING, random_state=0, **settings)
+    return model.m_lambda.clip(0) + SMOOTHING
 
 
 def run_online(_):
     for name, passes in PASSES.items():
         train, test, _ = real(name)
-        for method, shape in [(online, train.shape[:1]), (gensim_online, train.shape)]:
-            weights, seconds = timed(lambda: method(stream(train, passes), *shape))  # noqa: B023
+        fits = {
+            "ours": partial(online, stream(train, passes), train.shape[0]),
+            "gensim, its defaults": partial(gensim_online, train, passes),
+            "gensim, longer steps": partial(gensim_online, train, passes, kappa=0.6, tau=1),
+        }
+        for method, fit in fits.items():
+            weights, seconds = timed(fit)
             score = completion_score(test, weights)
-            print(name, method.__name__, len(weights), f"{score:.3f}, {seconds:.0f} s", flush=True)
+            print(name, method, len(weights), f"{score:.3f}, {seconds:.0f} s", flush=True)
 
 
 def run_memory(_):
