@@ -23,7 +23,6 @@ from skimage.io import imread
 from skimage.segmentation import felzenszwalb
 from sklearn.linear_model import LogisticRegression
 
-
 from torch_spahm.segments import segment
 from torch_spahm.segments._image import read
 from torch_spahm.segments._mean_field import mean_field
@@ -250,7 +249,9 @@ def main():
     commands.add_parser("edges")
     commands.add_parser("tune").add_argument("methods", nargs="+", choices=METHODS)
     for name in ("compare", "seeds"):
-        commands.add_parser(name).add_argument("--split", default="val", choices=["train", "val"])
+        report = commands.add_parser(name)
+        report.add_argument("--split", default="val", choices=["train", "val"])
+        report.add_argument("--every", type=int, default=1, help="take only every nth image")
     arguments = parser.parse_args()
     np.set_printoptions(suppress=True)
     if arguments.command == "edges":
@@ -259,7 +260,8 @@ def main():
         for name in arguments.methods:
             tune(name)
     else:
-        {"compare": compare, "seeds": seeds}[arguments.command](photographs(arguments.split))
+        photos = photographs(arguments.split)[:: arguments.every]
+        {"compare": compare, "seeds": seeds}[arguments.command](photos)
 
 
 if __name__ == "__main__":
