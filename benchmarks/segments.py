@@ -3,13 +3,14 @@
 python -m benchmarks.segments edges                  # fits EDGE_WEIGHTS on train
 python -m benchmarks.segments tune METHOD...         # chooses settings on train
 python -m benchmarks.segments compare                # reports on val
-python -m benchmarks.segments seeds                  # five random starts an image, on val
+python -m benchmarks.segments seeds                  # five seeds an image, on val
 
 TORCH_SPAHM_DATA names a folder with bsds/{train,val}/ID.jpg, each beside an ID.npz whose `segs`,
 (people, H, W), are the segmentations that the Berkeley study's subjects drew.
 """
 
 import argparse
+import itertools
 import os
 import time
 from collections.abc import Callable
@@ -126,7 +127,10 @@ def layers(photo, how, seed=0, **settings):
 
 
 class Method(NamedTuple):
-    """Tuning begins at `start`, and multiplies or divides each of those settings by its step."""
+    """Tuning begins at `start`, and multiplies or divides each of those settings by its step.
+
+    It ended at `chosen`, where the layered methods list only what differs from `Settings`.
+    """
 
     run: Callable
     start: dict
@@ -147,20 +151,22 @@ METHODS = {
         lambda photo, **settings: felzenszwalb(photo.image, **settings),
         {"scale": 300.0, "sigma": 0.8, "min_size": 2000},
         {"scale": 1.4, "sigma": 1.4, "min_size": 1.5},
-        chosen={},
+        chosen={"scale": 420.0, "sigma": 0.8, "min_size": 1333},
     ),
-    "agglomerative": Method(agglomerate, {"threshold": 0.2}, {"threshold": 1.1}, chosen={}),
+    "agglomerative": Method(
+        agglomerate, {"threshold": 0.2}, {"threshold": 1.1}, chosen={"threshold": 0.2}
+    ),
     "start": Method(
         partial(layers, how="start"),
         {"layers": 10, "reach": 2000.0, "barrier": 45.0},
         {"layers": 1.3, "reach": 2, "barrier": 1.4},
-        chosen={},
+        chosen={"layers": 13, "reach": 1000.0},
     ),
     "mean-field": Method(
         partial(layers, how="random, mean field"),
         {"layers": 14, "power": 0.04, "noise": 0.03},
         {"layers": 1.5, "power": 2, "noise": 3},
-        chosen={},
+        chosen={"noise": 0.27},
     ),
 }  # fmt: skip
 
@@ -223,24 +229,31 @@ def compare(photos):
 
 
 def seeds(photos):
-    """Print the means over images of each image's worst, mean and best of five random starts."""
-    worsts = []
-    for how, settings in (("search", {}), ("mean field", METHODS["mean-field"].chosen)):
+    """Print the means over images of each image's worst and best of five seeds."""
+    runs = {
+        "search": ("search", {}),
+        "search, random starts": ("random, search", {}),
+        "mean field, random starts": ("random, mean field", {}),
+        "mean field, its own settings": ("random, mean field", METHODS["mean-field"].chosen),
+    }
+    worsts = {}
+    for name, (how, settings) in runs.items():
         rows = []
         for photo in photos:
             judge = Model(photo.parts, Settings())
             for seed in range(5):
-                labels = layers(photo, f"random, {how}", seed, **settings)
+                labels = layers(photo, how, seed, **settings)
                 pri, vi, _ = photo.score(labels)
                 rows.append((pri, -vi, judge.log_joint(labels)))
         table = np.reshape(rows, (len(photos), 5, 3))
-        worsts.append(table.min(1))
-        for name, pick in (("worst", np.min), ("mean", np.mean), ("best", np.max)):
-            print(f"{how}, {name}: PRI, -VI, log joint {pick(table, 1).mean(0).round(3)}")
-        print(f"{how}, worst seed for all images: {table.mean(0).min(0).round(3)}", flush=True)
-    gaps = worsts[0] - worsts[1]
-    print(f"Gaps between the worsts: {gaps.mean(0).round(3)} ± {sem(gaps).round(3)}")
-    print(f"The search's worst is better on {(gaps > 0).sum(0)} of {len(photos)} images.")
+        worsts[name], best = table.min(1), table.max(1).mean(0).round(3)
+        print(f"{name}: PRI, -VI, log joint: worst {worsts[name].mean(0).round(3)}, best {best}")
+    for ours, theirs in itertools.product([*runs][:2], [*runs][2:]):
+        gaps = worsts[ours] - worsts[theirs]
+        print(
+            f"Worst of {ours}, less that of {theirs}: {gaps.mean(0).round(3)} ± "
+            f"{sem(gaps).round(3)}, better on {(gaps > 0).sum(0)} of {len(photos)} images"
+        )
 
 
 def main():

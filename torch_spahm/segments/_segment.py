@@ -36,7 +36,7 @@ def segment(image: Any, seed: int = 0) -> np.ndarray:
 
 
 def describe(image: Any, labels: Any) -> np.ndarray:
-    """Return one atom a segment, for `fuse` with ``family=DirichletMultinomial()``.
+    """Return one atom a segment, for `fuse` with ``family=DirichletMultinomial(draws=500)``.
 
     Args:
         image: As for `segment`.
