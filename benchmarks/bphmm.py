@@ -32,10 +32,10 @@ def toy(options):
     sequences, truth = simulate(library, 100, 200, np.random.default_rng(0))
     for seed in range(10):
         report(
-            f"seed {seed}", hmm.fit_bphmm(sequences, "gaussian", seed=seed, iterations=40), truth
+            f"seed {seed}", hmm.fit_bphmm(sequences, "gaussian", seed=seed, iterations=30), truth
         )
     for seed in range(3):
-        prior = {"seed": seed, "iterations": 40, "moves": ["prior-births"], "annealing": 0}
+        prior = {"seed": seed, "iterations": 30, "moves": ["prior-births"], "annealing": 0}
         report(
             f"seed {seed}, prior proposals", hmm.fit_bphmm(sequences, "gaussian", **prior), truth
         )

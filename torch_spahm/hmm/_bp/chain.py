@@ -19,6 +19,9 @@ MONITOR_EVERY = 10
 # A Hastings factor can be thousands of nats, so an exponent that rose linearly would stop all
 # merges within a few sweeps. It rises geometrically from this.
 _LEAST_EXPONENT = 1e-6
+_BIRTHS = (
+    8  # a sweep. Many sequences would breed copies of a behaviour faster than merges end them.
+)
 _SPLITS = 4  # proposals a sweep; together they cost about as much as the sweep's other moves
 
 
@@ -59,8 +62,11 @@ class Chain:
         exponent = (
             _LEAST_EXPONENT ** max(1 - (len(self.trace) - 1) / annealed, 0) if annealed else 1
         )
+        count = len(state.tracks)
+        turns = min(count, _BIRTHS) if "splits" in self.moves else count
         for move in ("births", "prior-births"):
-            for i in range(len(state.tracks) * (move in self.moves)):
+            for turn in range(turns * (move in self.moves)):
+                i = (turns * (len(self.trace) - 1) + turn) % count
                 state = birth_or_death(state, i, random, exponent, move == "prior-births")
         for _ in range(_SPLITS * ("splits" in self.moves)):
             state = split_or_merge(state, random, exponent)
