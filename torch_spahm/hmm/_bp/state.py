@@ -103,7 +103,7 @@ class State:
     def with_tracks(self, tracks: Mapping[int, Track]) -> "State":
         """Replace these sequences' tracks, and score again only the behaviours that they touch."""
         leaving = [(-1, self.tracks[i]) for i in tracks if i in self.tracks]
-        library, log_paths, touched = dict(self.library), self.log_paths, set()
+        library, log_paths, touched = dict(self.library), self.log_paths, set[int]()
         for sign, track in [*leaving, *((1, track) for track in tracks.values())]:
             log_paths += sign * self.model.log_path(track)
             touched.update(track.behaviours)
