@@ -10,7 +10,7 @@ from typer import Option
 from torch_spahm.cli._options import Methods, Out, Repeats, Seed
 from torch_spahm.cli._terminal import Column, print_files, print_scores, progress_bars, say
 from torch_spahm.errors import InputError
-from torch_spahm.experiments._study import Summary, choose_methods, prepare_folder
+from torch_spahm.experiments._study import choose_methods, prepare_folder
 
 _WORDS_SHOWN = 10
 _COLUMNS = [
@@ -60,14 +60,12 @@ def topics(
     from torch_spahm.experiments import topics as study
 
     read: Callable[[], study.Corpus | study.Passages]
-    run: Callable[..., tuple[Summary, list[study.Topic]]]
     if vectors is not None:
         chosen = choose_methods(methods, study.METHODS, study.METHODS)
         read = partial(study.read_corpus, data, vectors, unit_length=unit_length is not False)
-        run = partial(study.run_topics, local_topics=local_topics or 25)
     elif local_topics is None and unit_length is None:
         chosen = choose_methods(methods, study.HDP_METHODS, ("spahm", "unrefined"))
-        read, run = partial(study.read_passages, data), study.run_hdp_topics
+        read = partial(study.read_passages, data)
     else:
         flag = "--local-topics" if local_topics else f"--{'' if unit_length else 'no-'}unit-length"
         raise InputError(f"{flag} is for Gaussian topics. Give --vectors, or leave it out.")
@@ -76,9 +74,13 @@ def topics(
         progress.add_task("Reading the books" + " and the vectors" * bool(vectors), total=None)
         corpus = read()
     say(corpus)
+    if isinstance(corpus, study.Corpus):
+        run = partial(study.run_topics, corpus, local_topics=local_topics or 25)
+    else:
+        run = partial(study.run_hdp_topics, corpus)
     with progress_bars() as progress:
         summary, found = run(
-            corpus, chosen, topic=topic, seed=seed, repeats=repeats, out=out, progress=progress
+            chosen, topic=topic, seed=seed, repeats=repeats, out=out, progress=progress
         )
     say()
     for name, title in zip(corpus.names, corpus.titles, strict=True):

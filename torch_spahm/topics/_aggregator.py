@@ -123,7 +123,8 @@ class LDAAggregator(Aggregator):
         if all(searched) and self.family is None:
             # The evidence by which an HDP keeps its own topics apart. Shares would join its broad
             # topics for their common words, and refinement cannot separate them again.
-            fusion = self._fuse_atoms(used, DirichletMultinomial(concentration=median(searched)))
+            concentration = torch.tensor(median(searched), dtype=torch.float64)
+            fusion = self._fuse_atoms(used, DirichletMultinomial(concentration=concentration))
         else:
             # LDA's counts are too sure of themselves: copies differ by more than sampling noise.
             shares = [topics / topics.sum(1, keepdim=True) for topics in used]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -43,9 +44,9 @@ def run_hdp_topics(
     found: list[list[report.Topic]] = []
 
     def run_once(own_seed: int) -> Repetition:
-        started, hdp = time.perf_counter(), {"random_state": own_seed, "verbose": False}
+        started, hdp = time.perf_counter(), partial(HDP, random_state=own_seed, verbose=False)
         books = track(passages.train, "Fitting each book's topics", progress)
-        local = [HDP(**hdp).fit(counts) for counts in books]
+        local = [hdp().fit(counts) for counts in books]
         training = time.perf_counter() - started
         task = progress.add_task("Fusing and refining the topics", total=None)
         fused = fuse_models(local, vocabularies=vocabularies, data=passages.train, seed=own_seed)
@@ -58,7 +59,7 @@ def run_hdp_topics(
             if method == "unrefined":
                 model = fuse_models(local, seed=own_seed).model
             elif method == "pooled":
-                model = HDP(**hdp).fit(vstack(passages.train))
+                model = hdp().fit(vstack(passages.train))
             seconds = time.perf_counter() - started + shared.get(method, 0)
             scores[method] = {**_score(model.components_, passages), "seconds": seconds}
         if not found:

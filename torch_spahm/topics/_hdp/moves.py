@@ -123,6 +123,6 @@ def move_tables(
                     fits[other] += np.log(priors.alpha * share + 1e-9)
             staying, fits[k] = fits[k], -1e30
             if fits.max() > staying - _SLACK:
-                plan = Plan(fits.argmax(), 0, 0.0, none, 0, 0.0)
+                plan = Plan(int(fits.argmax()), 0, 0.0, none, 0, 0.0)
                 gain += reconfigure(corpus, state, priors, tokens, plan, random)
     return gain

@@ -93,6 +93,7 @@ def sweep(
 
         new = choices[place] if rule == GIVEN else old
         if rule != GIVEN:
+            better: int | np.int32
             summed, better, bar = np.float32(0), 0, np.float32(before * 1.0001)
             for u in range(np.uint64(first), np.uint64(last)):  # unsigned, so that it vectorises
                 value = pulls[u] * (np.float32(by_word[w, u]) + smooth)
@@ -110,7 +111,7 @@ def sweep(
                     if odds[k] > 0:
                         new, left = k, left - odds[k]
             elif better:
-                best = first + odds[first:last].argmax()
+                best = first + int(odds[first:last].argmax())
                 new = best if word(w, best) * table(j, best) > before else old
 
         labels[token] = new
