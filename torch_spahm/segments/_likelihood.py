@@ -33,14 +33,9 @@ class Appearance:
             torch.from_numpy(worth * shares[:, shares.mean(0) > _RARE])
             for shares, worth in zip(histograms, draws, strict=True)
         ]
+        self._priors = [strength * own.sum(0) / own.sum() for own in counts]
         self._family = Product(
-            [
-                (
-                    DirichletMultinomial(concentration=strength * own.sum(0) / own.sum()),
-                    own.shape[1],
-                )
-                for own in counts
-            ]
+            [(DirichletMultinomial(concentration=prior), len(prior)) for prior in self._priors]
         )
         self._counts = counts
         self._statistics = self._family.statistics(torch.cat(counts, dim=1))
@@ -67,8 +62,8 @@ class Appearance:
         It leaves out a term that is the same for every segment.
         """
         weights, total = torch.from_numpy(members.astype(float)), torch.zeros(())
-        for (family, _), counts in zip(self._family.parts, self._counts, strict=True):
-            posterior = family.concentration + weights.T @ counts
+        for prior, counts in zip(self._priors, self._counts, strict=True):
+            posterior = prior + weights.T @ counts
             total = total + counts @ (posterior.digamma() - posterior.sum(1, True).digamma()).T
         return self._power * total.numpy()
 

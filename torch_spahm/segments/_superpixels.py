@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage, sparse
@@ -17,7 +17,8 @@ _MIN_AREA = 16
 _RIM_WEIGHT = 0.02  # a gradient at a region's rim is an edge and not its texture
 
 
-class Superpixels(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Superpixels:
     """N superpixels, and the E pairs of them that touch.
 
     Attributes:
