@@ -1,4 +1,5 @@
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.pipeline import make_pipeline
 
-from torch_spahm import ConvergenceWarning, InputError, topics
+from torch_spahm import ConvergenceWarning, InputError, UnmatchedWarning, topics
 
 BARS = np.vstack([np.kron(np.eye(5), np.ones(5)), np.kron(np.ones(5), np.eye(5))]) / 5
 
@@ -127,6 +128,19 @@ def test_bad_use_is_refused_and_a_cut_search_warns():
         topics.HDP(max_iter=1).fit(documents(100))
 
 
+@pytest.mark.parametrize("prior", [{"alpha": 1e-50}, {"alpha": 1e50}, {"topic_word_prior": 1e-50}])
+def test_priors_beyond_single_precision_are_refused(prior):
+    with pytest.raises(InputError, match="from 1e-10 to 1e"):
+        topics.HDP(**prior).fit(documents(10))
+
+
+def test_the_second_search_of_a_stream_has_the_same_limit(monkeypatch):
+    monkeypatch.setattr("torch_spahm.topics._hdp.estimator.MAX_TOKENS", 5000)
+    model = topics.HDP().partial_fit(documents(5))
+    with pytest.raises(InputError, match="smaller minibatches"):
+        model.partial_fit(documents(200))
+
+
 def test_hdp_and_lda_models_fuse_and_refinement_helps():
     data = [documents(80, j, held) for j, held in enumerate([range(6), range(3, 10), range(4)])]
     lda = LatentDirichletAllocation(4, doc_topic_prior=0.1, max_iter=3, random_state=0)
@@ -158,3 +172,29 @@ def test_refinement_is_the_same_however_the_documents_are_dealt():
     assert dealt.model.components_ == pytest.approx(moved.model.components_, rel=0.05, abs=3)
     with pytest.raises(InputError, match="needs documents"):
         topics.fuse_models(models, refinement_rounds=1)
+
+
+def test_documents_that_do_not_suit_their_model_are_refused():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(documents(20), columns=[f"w{i}" for i in range(25)])
+    named, bare = topics.HDP().fit(frame), topics.HDP().fit(frame.to_numpy())
+    for model, words in [(named, None), (bare, [frame.columns])]:
+        topics.fuse_models([model], vocabularies=words, data=[frame])
+        with pytest.raises(InputError, match=r"Client 0: .* got 'w24' for 'w0'"):
+            topics.fuse_models([model], vocabularies=words, data=[frame.iloc[:, ::-1]])
+    piped = make_pipeline(CountVectorizer(), topics.HDP()).fit(["red fox", "red hen"])
+    for wrong in ("red fox", piped[0].transform(["red fox"])):
+        with pytest.raises(InputError, match=r"Client 0: .* a list of texts"):
+            topics.fuse_models([piped], data=[wrong])
+
+
+def test_a_client_of_other_subjects_is_only_suspect_without_vocabularies():
+    models = [topics.HDP().fit(np.ones((1, 100))) for _ in range(4)]
+    themes = 50 * np.kron(np.eye(10), np.ones(10)) + 0.1
+    for model, own in zip(models, [themes[:5]] * 3 + [themes[5:]], strict=True):
+        model.components_ = own
+    with pytest.warns(UnmatchedWarning, match=r"\[3\] share no topic") as caught:
+        topics.fuse_models(models)
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        topics.fuse_models(models, vocabularies=[[f"w{i}" for i in range(100)]] * 4)

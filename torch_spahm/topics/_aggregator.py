@@ -1,5 +1,6 @@
 """The server's half of fusing LDA models."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from statistics import median
 
@@ -11,8 +12,9 @@ from torch_spahm._checks import require_count, require_shapes
 from torch_spahm._inputs import working_device
 from torch_spahm._moments import sum_by_label
 from torch_spahm.aggregation import MATCH, Aggregate, Aggregator, Arrays
-from torch_spahm.errors import InputError
+from torch_spahm.errors import InputError, UnmatchedWarning
 from torch_spahm.families import DirichletMultinomial, Family
+from torch_spahm.fusion import _unmatched_clients
 from torch_spahm.prior import BetaBernoulli
 
 VOCABULARY = "vocabulary"
@@ -124,11 +126,21 @@ class LDAAggregator(Aggregator):
             # The evidence by which an HDP keeps its own topics apart. Shares would join its broad
             # topics for their common words, and refinement cannot separate them again.
             concentration = torch.tensor(median(searched), dtype=torch.float64)
-            fusion = self._fuse_atoms(used, DirichletMultinomial(concentration=concentration))
+            atoms, family = used, DirichletMultinomial(concentration=concentration)
         else:
             # LDA's counts are too sure of themselves: copies differ by more than sampling noise.
-            shares = [topics / topics.sum(1, keepdim=True) for topics in used]
-            fusion = self._fuse_atoms(shares, DirichletMultinomial())
+            atoms = [topics / topics.sum(1, keepdim=True) for topics in used]
+            family = DirichletMultinomial()
+        with warnings.catch_warnings(action="ignore", category=UnmatchedWarning):
+            fusion = self._fuse_atoms(atoms, family)
+        # Where words line the columns up, a client that matches nobody just has other subjects.
+        if not unpack_words(state, "vocabulary") and (alone := _unmatched_clients(fusion)):
+            warnings.warn(
+                f"The clients {alone} share no topic with the rest. Either their subjects differ, "
+                "or their columns stand for other words. Give the vocabularies to rule that out.",
+                UnmatchedWarning,
+                stacklevel=2,
+            )
         totals = sum_by_label(torch.cat(used), torch.cat(fusion.assignments), len(fusion.counts))
         assignments = [
             rows.new_full(mask.shape, -1).masked_scatter_(mask, rows)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from sklearn.decomposition import LatentDirichletAllocation
 from sklearn.pipeline import Pipeline
 from torch import Tensor
@@ -57,9 +58,7 @@ class LDAClient:
         if vocabulary is None:
             vocabulary = getattr(model, "feature_names_in_", None)
         self._words = [] if vocabulary is None else _read_words(vocabulary, counts.shape[1])
-        if documents is not None and self._pipeline and len(self._pipeline) > 1:
-            documents = self._pipeline[:-1].transform(documents)
-        self._documents = None if documents is None else read_counts(documents, counts.shape[1])
+        self._documents = None if documents is None else self._read_documents(documents, model)
 
     def reply(self, stage: str, shared: Arrays) -> Arrays:
         """Answer the server's request for `stage`."""
@@ -97,6 +96,28 @@ class LDAClient:
         if self._pipeline:
             return Pipeline([*self._pipeline.steps[:-1], (self._pipeline.steps[-1][0], model)])
         return model
+
+    def _read_documents(self, documents: Any, model: Any) -> csr_array:
+        if self._pipeline and len(self._pipeline) > 1:
+            try:
+                documents = self._pipeline[:-1].transform(documents)
+            except (AttributeError, TypeError, ValueError) as error:
+                raise InputError(
+                    "Expected documents as its pipeline takes them, such as a list of texts, got "
+                    f"{type(documents).__name__} ({error})."
+                ) from error
+        counts = read_counts(documents, self._counts.shape[1])
+        # Columns are taken by position, so a data frame in another order would count other words.
+        names = list(getattr(documents, "columns", ()))
+        fitted = list(getattr(model, "feature_names_in_", self._words))
+        if names != fitted and not set(names).isdisjoint(fitted):
+            name, word = next(
+                pair for pair in zip(names, fitted, strict=True) if pair[0] != pair[1]
+            )
+            raise InputError(
+                f"Expected documents with the model's columns in order, got {name!r} for {word!r}."
+            )
+        return counts
 
     def _expected_counts(self, shared: Arrays) -> Tensor:
         if self._documents is None:

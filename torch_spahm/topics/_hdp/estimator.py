@@ -1,6 +1,5 @@
 """The scikit-learn estimator around the search and the online inference."""
 
-import math
 import warnings
 from numbers import Real
 from typing import Any, Self
@@ -20,6 +19,7 @@ from torch_spahm.topics._hdp.online import Window, local_step, parameters
 from torch_spahm.topics._hdp.search import Search
 
 MAX_TOKENS = 10**8
+_PRIORS = 1e-10, 1e10  # the compiled loops multiply them in single precision
 _SOFT_PASSES = 3
 _FIRST_STEPS, _FIRST_DOCUMENTS = 8, 200
 _DECAY = 0.6
@@ -89,8 +89,8 @@ class HDP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """Take in one minibatch, best of a few hundred documents.
 
         The first is searched briefly, as in `fit`. If it is small, that is done again once there
-        are 200 documents. After every 2,000 documents, or fewer long ones, topics are split, merged
-        and deleted, and so their number and their order change.
+        are 200 documents, so use `fit` for fewer than that. After every 2,000 documents, or fewer
+        long ones, topics are split, merged and deleted, and so their number and their order change.
         """
         counts = self._read(X, reset=not hasattr(self, "components_"))
         if not hasattr(self, "components_"):
@@ -101,7 +101,8 @@ class HDP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         if not counts.nnz:
             return self
         if self._window.shape[0] == self._seen < _FIRST_DOCUMENTS <= self._seen + counts.shape[0]:
-            self._search(vstack([self._window, counts], "csr"), min(self.max_iter, _FIRST_STEPS))
+            _require_searchable(counts := vstack([self._window, counts], "csr"))
+            self._search(counts, min(self.max_iter, _FIRST_STEPS))
             return self
         self.n_batch_iter_ += 1
         size, earlier = counts.shape[0], self._seen
@@ -170,16 +171,24 @@ class HDP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             require_count(getattr(self, name), name)
         if self.total_samples is not None:
             require_count(self.total_samples, "total_samples")
+        low, high = _PRIORS
         for name in ("alpha", "gamma", "topic_word_prior", "smoothing"):
-            if not (isinstance(value := getattr(self, name), Real) and 0 < float(value) < math.inf):
-                raise InputError(f"{name}: expected a positive number, got {value!r}.")
+            if not (isinstance(value := getattr(self, name), Real) and low <= float(value) <= high):
+                raise InputError(
+                    f"{name}: expected a positive number, from {low:g} to {high:g}, got {value!r}."
+                )
         counts = read_counts(X, None if reset else self.n_features_in_)
         if reset and not counts.nnz:
             raise InputError("Expected documents with words, but every count is 0.")
-        if reset and (tokens := counts.sum()) > MAX_TOKENS:
-            raise InputError(
-                f"The corpus has {tokens:,.0f} tokens, over the limit of {MAX_TOKENS:,}. "
-                "Pass it to partial_fit in minibatches."
-            )
+        if reset:
+            _require_searchable(counts)
         validate_data(self, X, reset=reset, skip_check_array=True)
         return counts
+
+
+def _require_searchable(counts: csr_array) -> None:
+    if (tokens := counts.sum()) > MAX_TOKENS:
+        raise InputError(
+            f"The corpus has {tokens:,.0f} tokens, over the limit of {MAX_TOKENS:,}. "
+            "Pass it to partial_fit in smaller minibatches."
+        )
