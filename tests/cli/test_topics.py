@@ -71,6 +71,11 @@ def test_without_vectors_each_book_finds_its_own_number_of_topics(cli, tmp_path)
     for scores in results["methods"].values():
         assert scores["num_topics"] == 3
         assert scores["log_likelihood"] == pytest.approx(-np.log(8), abs=0.15)
+    assert out.count("once refined, come from: ") == 3
+    for topic in results["repetitions"][0]["topics"]:
+        assert set(topic["sources"]) <= set(topic["books"])
+        even = 1 / len(topic["books"])
+        assert [*topic["sources"].values()] == pytest.approx([even] * 3, abs=0.05)
     found = FusedLDA.load(folder / "topics.safetensors").top_words(8)
     assert sorted(map(sorted, found)) == sorted(shelf.THEMES.values())
     assert (folder / "topic.png").stat().st_size > 5000

@@ -1,16 +1,19 @@
 """`torch-spahm topics`"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from torch_spahm.cli._options import Methods, Out, Repeats, Seed
 from torch_spahm.cli._terminal import Column, print_files, print_scores, progress_bars, say
 from torch_spahm.errors import InputError
-from torch_spahm.experiments._study import choose_methods, prepare_folder
+from torch_spahm.experiments._study import Summary, choose_methods, prepare_folder
+
+if TYPE_CHECKING:
+    from torch_spahm.experiments.topics import RefinedTopic, Topic
 
 _WORDS_SHOWN = 10
 _COLUMNS = [
@@ -74,6 +77,7 @@ def topics(
         progress.add_task("Reading the books" + " and the vectors" * bool(vectors), total=None)
         corpus = read()
     say(corpus)
+    run: Callable[..., tuple[Summary, Sequence[study.Topic | study.RefinedTopic]]]
     if isinstance(corpus, study.Corpus):
         run = partial(study.run_topics, corpus, local_topics=local_topics or 25)
     else:
@@ -86,12 +90,20 @@ def topics(
     for name, title in zip(corpus.names, corpus.titles, strict=True):
         if title != name:
             say(f"Book {name}: {title}")
-    for number, (words, books) in enumerate(found):
-        say(f"Topic {number}: {' '.join(words[:_WORDS_SHOWN])}")
-        say(f"    in {len(books)} {'book' if len(books) == 1 else 'books'}: {', '.join(books)}")
+    _print_topics(found)
     title, columns = "UCI coherence of each topic's top 20 words", list(_COLUMNS)
     if "log_likelihood" in summary.methods[chosen[0]]:
         title += ", and held-out log likelihood a word"
         columns.insert(2, Column("log_likelihood", "likelihood"))
     print_scores(f"{title}; higher is better", summary, columns)
     print_files(summary)
+
+
+def _print_topics(found: Sequence["Topic | RefinedTopic"]) -> None:
+    for number, topic in enumerate(found):
+        books = topic.books
+        say(f"Topic {number}: {' '.join(topic.words[:_WORDS_SHOWN])}")
+        say(f"    in {len(books)} {'book' if len(books) == 1 else 'books'}: {', '.join(books)}")
+        if sources := getattr(topic, "sources", None):
+            listed = ", ".join(f"{name} {share:.0%}" for name, share in sources.items())
+            say(f"    its words, once refined, come from: {listed}")

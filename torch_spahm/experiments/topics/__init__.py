@@ -2,7 +2,7 @@
 
 from torch_spahm.experiments.topics._corpus import Corpus, read_corpus
 from torch_spahm.experiments.topics._passages import Passages, read_passages
-from torch_spahm.experiments.topics._report import Topic
+from torch_spahm.experiments.topics._report import RefinedTopic, Topic
 from torch_spahm.experiments.topics._run import METHODS, run_topics
 from torch_spahm.experiments.topics._run_hdp import HDP_METHODS, run_hdp_topics
 
@@ -11,6 +11,7 @@ __all__ = [
     "METHODS",
     "Corpus",
     "Passages",
+    "RefinedTopic",
     "Topic",
     "read_corpus",
     "read_passages",

@@ -17,6 +17,14 @@ class Topic(NamedTuple):
     books: list[str]
 
 
+class RefinedTopic(NamedTuple):
+    """A `Topic`, and the shares of its tokens that its chief books supply after refinement."""
+
+    words: list[str]
+    books: list[str]
+    sources: dict[str, float]
+
+
 def describe(words: list[list[str]], names: list[str], assignments: Iterable[Any]) -> list[Topic]:
     topics = [Topic(own, []) for own in words]
     for name, assignment in zip(names, assignments, strict=True):

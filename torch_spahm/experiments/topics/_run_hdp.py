@@ -16,12 +16,13 @@ from torch_spahm.experiments.topics._coherence import uci_coherence
 from torch_spahm.experiments.topics._passages import Passages
 from torch_spahm.plots import Figure
 from torch_spahm.topics import HDP, FusedLDA, fuse_models
-from torch_spahm.topics._documents import completion_score
+from torch_spahm.topics._documents import completion_score, expect
 
 HDP_METHODS = ("spahm", "unrefined", "pooled")
 
 _MODEL_FILE = "topics.safetensors"
 _LEAST_HELD_OUT = 50  # cells of the test passages
+_SOURCES = 3
 
 
 def run_hdp_topics(
@@ -33,7 +34,7 @@ def run_hdp_topics(
     repeats: int,
     out: Path,
     progress: Progress,
-) -> tuple[Summary, list[report.Topic]]:
+) -> tuple[Summary, list[report.RefinedTopic]]:
     """Run the study. Return its scores, and the first repetition's topics, whose model it saves.
 
     Args:
@@ -41,7 +42,7 @@ def run_hdp_topics(
     """
     report.require_topic(topic, passages.vocabulary)
     vocabularies = [passages.vocabulary] * len(passages.names)
-    found: list[list[report.Topic]] = []
+    found: list[list[report.RefinedTopic]] = []
 
     def run_once(own_seed: int) -> Repetition:
         started, hdp = time.perf_counter(), partial(HDP, random_state=own_seed, verbose=False)
@@ -57,15 +58,14 @@ def run_hdp_topics(
         for method in track(methods, "Scoring the methods", progress):
             started, model = time.perf_counter(), fused.model
             if method == "unrefined":
-                model = fuse_models(local, seed=own_seed).model
+                model = fuse_models(local, vocabularies=vocabularies, seed=own_seed).model
             elif method == "pooled":
                 model = hdp().fit(vstack(passages.train))
             seconds = time.perf_counter() - started + shared.get(method, 0)
             scores[method] = {**_score(model.components_, passages), "seconds": seconds}
         if not found:
             fused.save(out / _MODEL_FILE)
-        words = fused.top_words(report.TOP_WORDS)
-        found.append(report.describe(words, passages.names, fused.assignments))
+        found.append(_describe(fused, passages))
         return Repetition(
             scores,
             {"topics": [each._asdict() for each in found[-1]]},
@@ -77,6 +77,19 @@ def run_hdp_topics(
         "topics", run_once, settings, seed=seed, repeats=repeats, out=out, progress=progress
     )
     return replace(summary, files=[*summary.files, out / _MODEL_FILE]), found[0]
+
+
+def _describe(fused: FusedLDA, passages: Passages) -> list[report.RefinedTopic]:
+    """Refinement can carry a topic away from the books that it was matched in, so name both."""
+    weights, names = fused.model.components_, passages.names
+    topics = weights / weights.sum(1, keepdims=True)
+    prior = np.full(len(topics), fused.model.doc_topic_prior_)
+    tokens = np.array([expect(counts, topics, prior)[0].sum(0) for counts in passages.train])
+    matched = report.describe(fused.top_words(report.TOP_WORDS), names, fused.assignments)
+    return [
+        report.RefinedTopic(*topic, {names[j]: float(own[j]) for j in np.argsort(-own)[:_SOURCES]})
+        for topic, own in zip(matched, (tokens / tokens.sum(0)).T, strict=True)
+    ]
 
 
 def _score(weights: np.ndarray, passages: Passages) -> dict[str, float]:
