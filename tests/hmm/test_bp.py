@@ -89,6 +89,32 @@ def test_an_interrupt_keeps_the_best_state():
     assert adjusted_rand_score(TRUTH, torch.cat(model.paths)) > 0.9
 
 
+@pytest.mark.parametrize("cause", [KeyboardInterrupt(), None])
+def test_an_interrupt_that_numba_wraps_is_still_one(cause, monkeypatch):
+    def sweep(self, state):
+        raise SystemError("returned a result with an exception set") from cause
+
+    monkeypatch.setattr("torch_spahm.hmm._bp.chain.Chain._sweep", sweep)
+    with pytest.warns(ConvergenceWarning) if cause else pytest.raises(SystemError):
+        hmm.fit_bphmm(SEQUENCES)
+
+
+def test_a_monitor_may_return_nothing(tmp_path):
+    hmm.fit_bphmm(SEQUENCES, iterations=1, monitor=lambda states: None).save(tmp_path / "model")
+    assert np.isnan(hmm.BPHMM.load(tmp_path / "model").trace["monitor"]).all()
+
+
+@pytest.mark.slow
+def test_chains_leave_no_copies_of_the_frames_on_disk(tmp_path, monkeypatch):
+    def monitor(states):
+        return sum(path.is_file() for path in tmp_path.rglob("*"))
+
+    monkeypatch.setenv("JOBLIB_TEMP_FOLDER", str(tmp_path))
+    frames = np.random.default_rng(0).normal(size=(12_000, 12))
+    model = hmm.fit_bphmm(frames, iterations=10, chains=2, moves=(), monitor=monitor)
+    assert np.nanmax(model.trace["monitor"]) == 0
+
+
 @pytest.mark.slow
 def test_chains_in_other_processes_draw_the_same(model):
     trace = hmm.fit_bphmm(SEQUENCES, "gaussian", iterations=30, chains=2).trace
@@ -115,6 +141,9 @@ def test_awkward_sequences(sequences):
     ("sequences", "options", "message"),
     [
         (SEQUENCES, {"start": "two"}, "start"),
+        (SEQUENCES, {"start": TRUTH}, "start"),
+        (SEQUENCES, {"monitor": 3}, "monitor: expected a function"),
+        (SEQUENCES, {"monitor": lambda states: (1, 2)}, "monitor: .* one number"),
         (SEQUENCES, {"moves": "births"}, "moves"),
         (SEQUENCES, {"annealing": 2}, "annealing"),
         (SEQUENCES, {"chains": 0}, "chains"),

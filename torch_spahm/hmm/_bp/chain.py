@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from torch_spahm.errors import InputError
 from torch_spahm.hmm._bp.births import birth_or_death
 from torch_spahm.hmm._bp.gibbs import draw_hyperparameters, flip_shared
 from torch_spahm.hmm._bp.splits import split_or_merge
@@ -19,9 +20,8 @@ MONITOR_EVERY = 10
 # A Hastings factor can be thousands of nats, so an exponent that rose linearly would stop all
 # merges within a few sweeps. It rises geometrically from this.
 _LEAST_EXPONENT = 1e-6
-_BIRTHS = (
-    8  # a sweep. Many sequences would breed copies of a behaviour faster than merges end them.
-)
+# Births a sweep. Many sequences would breed copies of a behaviour faster than merges end them.
+_BIRTHS = 8
 _SPLITS = 4  # proposals a sweep; together they cost about as much as the sweep's other moves
 
 
@@ -75,9 +75,17 @@ class Chain:
     def _record(self) -> None:
         state, done, watched = self.state, len(self.trace), np.nan
         if self.monitor and done % MONITOR_EVERY == 0:
-            watched = self.monitor(np.concatenate(labels_of(state)))
+            watched = _as_score(self.monitor(np.concatenate(labels_of(state))))
         used = sum(own.scatter[0, 0] > 0 for own in state.library.values())
         self.trace.append((done, self.seconds, state.log_joint, used, watched))
+
+
+def _as_score(value: Any) -> float:
+    """A monitor that only prints or plots returns None, which leaves a gap in the trace."""
+    try:
+        return np.nan if value is None else float(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"monitor: expected it to return one number, got {value!r}.") from error
 
 
 def labels_of(state: State) -> list[np.ndarray]:

@@ -80,12 +80,14 @@ def fit_bphmm(
     require_weight(stickiness, "stickiness", least=0)
     require_weight(noise_prior, "noise_prior", least=1e-9)
     require_weight(mean_prior, "mean_prior", least=1e-9)
-    if start not in ("one", "spahm"):
+    if not isinstance(start, str) or start not in ("one", "spahm"):
         raise InputError(f"start: expected 'one' or 'spahm', got {start!r}.")
     if not isinstance(moves, Collection) or not all(move in MOVES for move in moves):
         raise InputError(f"moves: expected a list of any of {MOVES}, got {moves!r}.")
     if not isinstance(annealing, Real) or not 0 <= float(annealing) <= 1:
         raise InputError(f"annealing: expected a number from 0 to 1, got {annealing!r}.")
+    if monitor is not None and not callable(monitor):
+        raise InputError(f"monitor: expected a function or None, got {monitor!r}.")
     frames = as_sequences(sequences)
     if short := [i for i, own in enumerate(frames) if len(own) <= lags]:
         raise InputError(f"Sequence {short[0]}: autoregressive emissions need 2 frames, got 1.")
@@ -109,15 +111,25 @@ def fit_bphmm(
 def _run(chains: list[Chain], show: Callable[[str], None]) -> list[Chain]:
     """Bring the chains back from their processes every second, so that Ctrl-C loses little."""
     try:
-        with Parallel(min(len(chains), cpu_count())) as parallel:
+        # Memory maps would leave a copy of the frames on disk for each chain and round.
+        with Parallel(min(len(chains), cpu_count()), max_nbytes=None) as parallel:
             while not all(chain.is_done for chain in chains):
                 chains = parallel(delayed(chain.advance)(_REPORT_SECONDS) for chain in chains)
                 done, _, _, used, _ = min(chain.trace[-1] for chain in chains)
                 show(f"sweep {done} of {chains[0].iterations}, {used} behaviours")
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemError) as error:
+        if not _is_interrupt(error):
+            raise
         message = f"Interrupted after {len(chains[0].trace) - 1} sweeps. This is the best so far."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
     return chains
+
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    """Numba wraps a Ctrl-C in `SystemError`s if it comes as a compiled function returns."""
+    while isinstance(error, SystemError):
+        error = error.__cause__
+    return isinstance(error, KeyboardInterrupt)
 
 
 def _state_of(model: Model, labels: list[np.ndarray], lags: int) -> State:
