@@ -1,5 +1,6 @@
 import importlib
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -45,8 +46,9 @@ def test_regions_that_differ_only_in_texture_are_told_apart():
         Image.fromarray(IMAGE),
         Image.fromarray(IMAGE).convert("CMYK"),
         np.dstack([IMAGE, np.full(TRUTH.shape, 255, np.uint8)]),
+        Image.frombytes("RGBX", TRUTH.shape, np.pad(IMAGE, [(0, 0), (0, 0), (0, 1)]).tobytes()),
     ],
-    ids=["float", "uint16", "list", "tensor", "pillow", "cmyk", "rgba"],
+    ids=["float", "uint16", "list", "tensor", "pillow", "cmyk", "rgba", "rgbx"],
 )
 def test_every_form_of_an_image_reads_alike(form):
     np.testing.assert_allclose(read(form)[0], read(IMAGE)[0], atol=1e-3)
@@ -62,6 +64,29 @@ def test_what_is_transparent_is_not_seen(channels):
 @pytest.mark.parametrize("value", [0.0, 0.5])
 def test_a_flat_image_is_one_segment(shape, value):
     np.testing.assert_array_equal(segment(np.full(shape, value)), np.zeros(shape[:2]))
+
+
+@pytest.mark.parametrize("image", [IMAGE.astype(np.uint16) * 16, (TRUTH == 2).astype(int)])
+def test_a_nearly_black_image_warns(image):
+    with pytest.warns(UserWarning, match="nearly black") as caught:
+        segment(image)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("image", [np.zeros((32, 32)), np.indices((32, 32)).sum(0) % 2 == 0])
+def test_flat_black_and_a_lone_superpixel_do_not_warn(image):
+    assert not segment(image).any()
+
+
+def test_a_long_strip_is_read_in_little_memory():
+    strip = np.tile(np.repeat([0.0, 1.0], 6000), (20, 1))
+    tracemalloc.start()
+    lightness, peak = read(strip)[0][..., 0], tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e8
+    left, right = np.array_split(lightness, 2, axis=1)
+    assert (left.mean(), right.mean()) == pytest.approx((0, 100), abs=0.1)
 
 
 def test_noise_is_one_segment():
@@ -113,6 +138,13 @@ def test_a_bad_seed_is_refused():
 def test_labels_that_do_not_fit_are_refused(labels):
     with pytest.raises(InputError, match="labels: expected"):
         describe(IMAGE, labels)
+
+
+def test_a_label_that_is_too_small_to_read_is_named():
+    labels = np.zeros((1000, 1000), int)
+    labels[0, 0] = 1
+    with pytest.raises(InputError, match="Label 1 vanishes"):
+        describe(np.ones(labels.shape), labels)
 
 
 def test_fuse_tells_which_segments_are_the_same_kind_of_thing():

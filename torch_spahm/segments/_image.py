@@ -1,6 +1,7 @@
 """Check an image, and bring it to the size and colour space that the settings were chosen for."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,10 @@ from torch_spahm.errors import InputError
 _MIN_SIDE = 16
 _MAX_PIXELS = 481 * 321  # a Berkeley photograph
 _OVERSAMPLING = 3
-_PILLOW_CODES = ("P", "PA", "CMYK", "YCbCr", "HSV", "LAB")  # their arrays only look like colours
+_LONG_SIDE = 2000
+_NEARLY_BLACK = 1 / 16  # the brightest 12-bit value in uint16
+# Their arrays only look like colours and alpha.
+_PILLOW_CODES = ("P", "PA", "CMYK", "YCbCr", "HSV", "LAB", "RGBX", "RGBa")
 
 
 def read(image: Any) -> tuple[np.ndarray, tuple[int, ...]]:
@@ -40,8 +44,14 @@ def read(image: Any) -> tuple[np.ndarray, tuple[int, ...]]:
     values = np.atleast_3d(sampled).astype(np.float32) / white
     if values.shape[2] in (2, 4):
         values = 1 - values[..., -1:] * (1 - values[..., :-1])  # lay it over white
+    if values.min() < values.max() <= _NEARLY_BLACK:
+        message = (
+            f"image: it is nearly black, as white is {white} for {pixels.dtype}, and contrast is "
+            "never stretched. Rescale it to floats from 0 to 1."
+        )
+        warnings.warn(message, stacklevel=3)
     if values.shape[:2] != target:
-        values = transform.resize_local_mean(values, target, channel_axis=2)
+        values = _shrink(values, target)
     return color.rgb2lab(np.broadcast_to(values, (*target, 3))), shape
 
 
@@ -52,6 +62,15 @@ def resample(grid: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         for old, new in zip(grid.shape[:2], shape, strict=True)
     )
     return grid[np.ix_(rows, columns)]
+
+
+def _shrink(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Average `values`, (H, W, C), down to (*shape, C)."""
+    if max(shape) <= _LONG_SIDE:
+        return transform.resize_local_mean(values, shape, channel_axis=2)
+    # scikit-image's weights grow as the square of a side, to gigabytes for a long strip.
+    fine = resample(values, tuple(_OVERSAMPLING * side for side in shape))
+    return fine.reshape(shape[0], _OVERSAMPLING, shape[1], _OVERSAMPLING, -1).mean((1, 3))
 
 
 def _white(pixels: np.ndarray) -> int:

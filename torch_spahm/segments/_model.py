@@ -101,7 +101,8 @@ def _loadings(parts: Superpixels, settings: Settings) -> np.ndarray:
     diagonal. It falls with distance, and faster across edges, which conduct little.
     """
     openness = np.exp(-settings.barrier * edge_probabilities(parts)) + _LEAK
-    weights = parts.graph(openness * parts.lengths / parts.lengths.mean()).toarray()
+    usual = parts.lengths.mean() if len(parts.lengths) else 1  # a lone superpixel has no border
+    weights = parts.graph(openness * parts.lengths / usual).toarray()
     smoothest = 0, min(settings.rank, len(weights)) - 1
     values, vectors = linalg.eigh(np.diag(weights.sum(1)) - weights, subset_by_index=smoothest)
     loadings = vectors / (1 + settings.reach * values)

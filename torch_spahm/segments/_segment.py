@@ -26,6 +26,9 @@ def segment(image: Any, seed: int = 0) -> np.ndarray:
 
     Raises:
         InputError: For another shape or range, or fewer than 16 pixels a side.
+
+    Warns:
+        UserWarning: If the image is nearly black, as 12-bit data in uint16 is.
     """
     require_count(seed, "seed", least=0)
     lab, shape = read(image)
@@ -59,7 +62,16 @@ def describe(image: Any, labels: Any) -> np.ndarray:
     if (found := len(np.unique(index))) != count or labels.min() < 0:
         raise InputError(
             f"labels: expected every label from 0 to {count - 1} and no other, got {found} "
-            f"from {labels.min()} up. Renumber them, and merge any specks that vanish when the "
-            f"image is read at {index.shape}."
+            f"from {int(labels.min())} up. {_remedy(labels, index)}"
         )
     return np.hstack(histograms(lab, index, count)) / 2
+
+
+def _remedy(labels: np.ndarray, index: np.ndarray) -> str:
+    used = np.unique(labels)
+    if used[0] != 0 or used[-1] != len(used) - 1:
+        return "Renumber them from 0 with no gaps."
+    return (
+        f"Label {int(np.setdiff1d(used, index)[0])} vanishes when the image is read at "
+        f"{index.shape}. Merge such specks with their neighbours."
+    )
