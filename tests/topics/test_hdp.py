@@ -78,9 +78,10 @@ def test_topics_that_a_stream_has_left_behind_are_kept():
     assert distances(model, themes).max() < 0.1
 
 
-def test_a_stream_may_start_with_single_documents():
+@pytest.mark.parametrize("length", [150, 220])
+def test_a_stream_may_start_with_single_documents(length):
     model = topics.HDP()
-    for document in documents(220):
+    for document in documents(length):
         model.partial_fit([document])
     assert distances(model).max() < 0.15
 

@@ -88,22 +88,20 @@ class HDP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def partial_fit(self, X: Any, y: None = None) -> Self:
         """Take in one minibatch, best of a few hundred documents.
 
-        The first is searched briefly, as in `fit`. If it is small, that is done again once there
-        are 200 documents, so use `fit` for fewer than that. After every 2,000 documents, or fewer
-        long ones, topics are split, merged and deleted, and so their number and their order change.
+        The first is searched briefly, as in `fit`. If it is small, that is done again whenever the
+        stream has doubled, up to 200 documents. After every 2,000 documents, or fewer long ones,
+        topics are split, merged and deleted, and so their number and their order change.
         """
         counts = self._read(X, reset=not hasattr(self, "components_"))
         if not hasattr(self, "components_"):
-            self._search(counts, min(self.max_iter, _FIRST_STEPS))
-            if self._seen < _FIRST_DOCUMENTS:
-                self._window = counts
-            return self
+            return self._begin_stream(counts)
         if not counts.nnz:
             return self
-        if self._window.shape[0] == self._seen < _FIRST_DOCUMENTS <= self._seen + counts.shape[0]:
-            _require_searchable(counts := vstack([self._window, counts], "csr"))
-            self._search(counts, min(self.max_iter, _FIRST_STEPS))
-            return self
+        if self._window.shape[0] == self._seen < _FIRST_DOCUMENTS:
+            next_search = min(2 ** self._seen.bit_length(), _FIRST_DOCUMENTS)
+            if self._seen + counts.shape[0] >= next_search:
+                _require_searchable(counts := vstack([self._window, counts], "csr"))
+                return self._begin_stream(counts)
         self.n_batch_iter_ += 1
         size, earlier = counts.shape[0], self._seen
         self._seen += size
@@ -140,6 +138,12 @@ class HDP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     @property
     def _weights(self) -> np.ndarray:
         return np.maximum(self.components_ - self.topic_word_prior_, 0)
+
+    def _begin_stream(self, counts: csr_array) -> Self:
+        self._search(counts, min(self.max_iter, _FIRST_STEPS))
+        if self._seen < _FIRST_DOCUMENTS:
+            self._window = counts
+        return self
 
     def _search(self, counts: csr_array, max_steps: int) -> bool:
         self._random = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
