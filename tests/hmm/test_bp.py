@@ -39,6 +39,18 @@ def test_autoregression_tells_dynamics_apart():
     assert adjusted_rand_score(np.concatenate(made.paths), torch.cat(model.paths)) > 0.85
 
 
+def test_constant_and_repeated_channels_change_nothing():
+    made = simulate(np.zeros((2, 2)), rotations(0.3, -1.2), lengths=[100] * 2, stay=0.97)
+    padded = [np.column_stack([np.full(len(x), 0.1), x, x @ [2, -1]]) for x in made.sequences]
+    plain, model = (
+        hmm.fit_bphmm(own, "autoregressive", iterations=20) for own in (made.sequences, padded)
+    )
+    assert model.num_states == 2
+    assert torch.equal(torch.cat(model.paths), torch.cat(plain.paths))
+    torch.testing.assert_close(model.means[:, 1:3], plain.means, atol=1e-3, rtol=0)
+    assert adjusted_rand_score(plain.decode(made.sequences[0]), model.decode(padded[0])) > 0.9
+
+
 def test_the_spahm_start_is_right_before_any_sweep():
     def monitor(states):
         return adjusted_rand_score(TRUTH, states)

@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -12,7 +13,7 @@ from joblib import Parallel, cpu_count, delayed
 from torch_spahm._checks import require_count
 from torch_spahm._progress import spinner
 from torch_spahm.errors import ConvergenceWarning, InputError
-from torch_spahm.hmm._bp.chain import MOVES, Chain
+from torch_spahm.hmm._bp.chain import MOVES, Chain, labels_of
 from torch_spahm.hmm._bp.result import BPHMM, summarise
 from torch_spahm.hmm._bp.state import Model, State
 from torch_spahm.hmm._emissions import EmissionPrior
@@ -24,6 +25,7 @@ from torch_spahm.hmm._windows import Windows
 
 _REPORT_SECONDS = 1.0
 _LOCAL_STATES = 10
+_LEAST_NEW = 1e-8  # of a channel's variance: ten times the blur that `Windows` adds
 
 
 def fit_bphmm(
@@ -91,6 +93,8 @@ def fit_bphmm(
     frames = as_sequences(sequences)
     if short := [i for i, own in enumerate(frames) if len(own) <= lags]:
         raise InputError(f"Sequence {short[0]}: autoregressive emissions need 2 frames, got 1.")
+    whole, channels = Windows(frames, lags), _informative(frames)
+    frames = [own[:, channels] for own in frames]
     data = Windows(frames, lags)
     model = Model(data, EmissionPrior(data.width, mean_prior, noise_prior), float(stickiness))
 
@@ -105,7 +109,20 @@ def fit_bphmm(
             running.append(Chain(state, random, iterations, moves, annealing, monitor, spent))
         running = _run(running, show)
     trace = np.array([(n, *row) for n, chain in enumerate(running) for row in chain.trace])
-    return summarise(max((own.best for own in running), key=lambda best: best.log_joint), trace)
+    best = max((own.best for own in running), key=lambda best: best.log_joint)
+    model = replace(best.model, data=whole, emissions=replace(model.emissions, width=whole.width))
+    return summarise(_state_of(model, labels_of(best), lags), trace)
+
+
+def _informative(frames: list[np.ndarray]) -> np.ndarray:
+    """Mark the channels that are neither constant nor a linear function of earlier ones.
+
+    The others say nothing about behaviours, but would raise the prior's price for each.
+    """
+    stacked = np.concatenate(frames)
+    unexplained = Windows(frames, 0).whitening.root.diagonal() ** 2
+    is_new = (np.ptp(stacked, axis=0) > 0) & (unexplained > _LEAST_NEW * stacked.var(0))
+    return is_new if is_new.any() else ~is_new
 
 
 def _run(chains: list[Chain], show: Callable[[str], None]) -> list[Chain]:

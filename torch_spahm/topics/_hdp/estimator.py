@@ -51,6 +51,8 @@ class HDP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         n_batch_iter_: The minibatches that `partial_fit` has taken in since the search.
     """
 
+    _window: csr_array  # the documents since the last moves
+
     def __init__(
         self,
         initial_topics: int = 1,
