@@ -25,12 +25,8 @@ settings.load_profile("seeded")
 
 
 def pytest_xdist_auto_num_workers(config):
-    """Only the quick tests, as a whole, run in parallel.
-
-    The slow ones start processes of their own, and a few files do not repay a worker's imports.
-    """
-    is_quick_suite = config.option.markexpr == "not slow" and not config.option.file_or_dir
-    return min(os.cpu_count() or 1, 4) if is_quick_suite else 0
+    """Named files run in this process, since a few do not repay a worker's imports."""
+    return 0 if config.option.file_or_dir else min(os.cpu_count() or 1, 4)
 
 
 @pytest.fixture(scope="session", autouse=True)
