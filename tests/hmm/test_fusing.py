@@ -45,10 +45,11 @@ def test_pooled_emissions_are_those_of_the_pooled_frames():
     np.testing.assert_allclose(fused.covariances[0], np.cov(frames.T, bias=True), atol=1e-8)
 
 
-def test_no_clients_prior_leaks_into_a_shared_state():
+@pytest.mark.parametrize("width", [2, 3])
+def test_no_clients_prior_leaks_into_a_shared_state(width):
     rng = np.random.default_rng(0)
-    scales = np.array([[1, 1], [30, 1], [1, 30]])
-    data = [[rng.normal(0, scales[state], (150, 2)) for state in (0, own)] for own in (1, 2)]
+    scales = np.array([[1, 1, 1], [30, 1, 1], [1, 30, 1]])[:, :width]
+    data = [[rng.normal(0, scales[state], (150, width)) for state in (0, own)] for own in (1, 2)]
     options = {"noise_prior": 4, "restarts": 2}
     fused = fuse_models([fit_hmm(sequences, **options) for sequences in data])
     joint = fit_hmm([*data[0], *data[1]], **options)

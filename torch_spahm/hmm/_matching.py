@@ -52,7 +52,9 @@ def match_states(
     """
     states, width = all_states(models), models[0].width
     size = 1 + states.means.shape[1]
-    caps = np.array([max_frames] if max_frames else [size * each for each in _FRAMES_PER_ENTRY])
+    # Below the prior's D + 2 degrees of freedom, a strong noise_prior makes all states look alike.
+    grid = [max(size * each, width + 2) for each in _FRAMES_PER_ENTRY]
+    caps = np.array([max_frames] if max_frames else grid)
     states = Whitening.of(_capped(states, caps[0])).apply(states)
     start = EmissionPrior.start(width, common_noise_prior(models))
     affected = Moments(*(part[states.counts > caps[0]] for part in states))
