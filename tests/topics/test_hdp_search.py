@@ -65,20 +65,21 @@ def test_stirling_numbers_are_the_coefficients_of_a_rising_factorial():
 
 
 MOVES = ["move_locally", "reconfigure_documents", "reconfigure_words", "remove_topics"]
+GROWING = ["split_topics", "open_topics"]
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("move", [*MOVES, "split_topics", "sample"])
+@pytest.mark.parametrize("move", [*MOVES, *GROWING, "sample"])
 def test_a_move_gains_what_it_says(move, seed):
     random = np.random.default_rng(seed)
     topics = np.kron(np.eye(4), np.ones(3)) / 3
     counts = csr_array(random.multinomial(30, random.dirichlet([0.2] * 4, 25) @ topics) * 1.0)
     search = Search(counts, PRIORS, random)
-    labels = random.integers(2 if move == "split_topics" else 7, size=len(search.tokens))
+    labels = random.integers(2 if move in GROWING else 7, size=len(search.tokens))
     state = Franchise.of(search.corpus, labels, counts.shape)
     gains = []
     for _ in range(3):
-        state = state.packed(2 * len(state.sizes) if move == "split_topics" else 0)
+        state = state.packed(2 * len(state.sizes) if move in GROWING else 0)
         before = log_joint(search.corpus, state, PRIORS)
         gains.append(getattr(search, move)(state))
         assert log_joint(search.corpus, state, PRIORS) - before == pytest.approx(

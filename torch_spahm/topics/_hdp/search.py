@@ -14,8 +14,8 @@ from torch_spahm.topics._hdp.tokens import BEST, SAMPLE, fit_tables, sweep
 _GIBBS_SWEEPS = 10
 _GIBBS_SPREAD = 0.1
 _SPLIT_SWEEPS = 6
-# A split looks 0.1 to 0.3 nats a token worse than it is until the other topics have adapted.
-_SPLIT_SLACK = 0.3
+# A new topic looks 0.1 to 0.3 nats a token worse than it is until the others have adapted.
+_SLACK = 0.3
 _PATIENCE = 3
 _TOLERANCE = 3e-3  # nats a token
 
@@ -108,15 +108,30 @@ class Search:
                         members = {own: members[own] for own in members.keys() - group}
         return gain
 
+    def open_topics(self, state: Franchise, slack: float = 0.0) -> float:
+        """Offer documents a topic of their own, until a packed `state` has no empty one left.
+
+        A split divides a topic about evenly, and so misses one that a few documents would share.
+        """
+        gain, new, (order, bounds) = 0.0, int(np.count_nonzero(state.sizes)), self.documents
+        for j in self.random.permutation(np.flatnonzero(np.diff(bounds))):
+            if new == len(state.sizes):
+                break
+            plan = Plan(new, 0, 0.0, _among(0, new + 1), 3, slack)
+            gain += self._reconfigure(state, order[bounds[j] : bounds[j + 1]], plan)
+            new += bool(state.sizes[new])
+        return gain
+
     def _regrow(self, found: Found) -> Found:
-        """Split freely, let all topics adapt by sampling, and remove those that do not pay.
+        """Add topics freely, let all adapt by sampling, and remove those that do not pay.
 
         Topics that have adapted to one another resist any single split or merge, so those alone
         would leave their number where it began.
         """
         state = found.state
         for _ in range(_PATIENCE):
-            self.split_topics(state := state.packed(2 * len(state.sizes)), _SPLIT_SLACK)
+            self.open_topics(state := state.packed(len(state.sizes)), _SLACK)
+            self.split_topics(state := state.packed(2 * np.count_nonzero(state.sizes)), _SLACK)
             self.sample(state := state.packed(0))
             self.move_locally(state)
             self.remove_topics(state := state.packed(0))
