@@ -131,7 +131,8 @@ class Search:
         state = found.state
         for _ in range(_PATIENCE):
             self.open_topics(state := state.packed(len(state.sizes)), _SLACK)
-            self.split_topics(state := state.packed(2 * np.count_nonzero(state.sizes)), _SLACK)
+            state = state.packed(0)
+            self.split_topics(state := state.packed(2 * len(state.sizes)), _SLACK)
             self.sample(state := state.packed(0))
             self.move_locally(state)
             self.remove_topics(state := state.packed(0))
