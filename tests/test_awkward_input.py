@@ -6,7 +6,7 @@ from scipy.sparse import csr_array
 
 from benchmarks.problems import simulated
 from tests.oracles import grouping
-from torch_spahm import InputError, fuse
+from torch_spahm import InputError, fuse, gp, hmm
 
 PROBLEM = simulated(8, 10, 6, 0.5, 0.6)
 ATOMS = PROBLEM.local_atoms
@@ -179,3 +179,22 @@ def test_a_crowd_of_near_identical_atoms_is_matched():
     rng = np.random.default_rng(0)
     truth = np.vstack([np.zeros((40, 8)), rng.normal(size=(40, 8))])
     assert fuse(rng.normal(truth, 0.01, (6, 80, 8))).counts.tolist() == [6] * 80
+
+
+@pytest.mark.parametrize("nullable", [False, True])
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda x: gp.fit_sparse_gp(x, np.arange(30.0), 3, max_iterations=2).state_dict(),
+        lambda x: hmm.fit_hmm(x, restarts=1).transitions,
+    ],
+    ids=["gp", "hmm"],
+)
+def test_boolean_and_nullable_columns_are_numbers(fit, nullable):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"size": random.normal(size=30), "sold": random.random(30) < 0.5})
+    given = frame.convert_dtypes() if nullable else frame
+    torch.testing.assert_close(fit(given), fit(frame.astype(float)))
+    given.loc[4, "size"] = None
+    with pytest.raises(InputError, match=r"(row|frame) 4, (column 'size'|channel 0)"):
+        fit(given)

@@ -42,6 +42,16 @@ def convert_array(values: Any, name: str, convert: Callable[[Any], T], expected:
         raise InputError(f"{name}: expected {expected.format(error)}") from error
 
 
+def as_array(values: Any) -> np.ndarray:
+    """Like `np.asarray`, which makes objects of a data frame with boolean or nullable columns."""
+    array = np.asarray(values)
+    if array.dtype == object and hasattr(values, "iloc"):
+        dtypes = values.dtypes if array.ndim == 2 else [values.dtype]
+        if all(dtype.kind in "biuf" for dtype in dtypes):
+            return values.astype(np.float64).to_numpy()
+    return array
+
+
 def require_real(values: Any, name: str) -> None:
     """Refuse a tensor, an array or a sparse matrix whose dtype is not of real numbers."""
     if values.is_complex() if isinstance(values, Tensor) else values.dtype.kind not in "biuf":

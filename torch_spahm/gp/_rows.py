@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_spahm._checks import convert_array, require_real
+from torch_spahm._checks import as_array, convert_array, require_real
 from torch_spahm.errors import InputError
 
 
@@ -70,4 +70,6 @@ def as_rows(
 
 
 def _as_tensor(values: Any) -> Tensor:
-    return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
+    if isinstance(values, Tensor):
+        return values
+    return torch.from_numpy(np.array(as_array(values), order="C"))

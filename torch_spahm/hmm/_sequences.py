@@ -7,7 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_spahm._checks import MAX_MAGNITUDE, convert_array, first_unbounded, require_real
+from torch_spahm._checks import (
+    MAX_MAGNITUDE,
+    as_array,
+    convert_array,
+    first_unbounded,
+    require_real,
+)
 from torch_spahm.errors import InputError
 
 
@@ -97,4 +103,4 @@ def _on_host(values: Any) -> np.ndarray:
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         values = values.double() if values.is_floating_point() else values
-    return np.asarray(values)
+    return as_array(values)
