@@ -20,7 +20,7 @@ from torch_spahm.topics._hdp.search import Search
 
 MAX_TOKENS = 10**8
 _PRIORS = 1e-10, 1e10  # the compiled loops multiply them in single precision
-_SOFT_PASSES = 3
+_SOFT_PASSES = 12
 _FIRST_STEPS, _FIRST_DOCUMENTS = 8, 200
 _DECAY = 0.6
 _WINDOW_DOCUMENTS, _WINDOW_CELLS = 2000, 500_000

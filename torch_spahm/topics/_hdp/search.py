@@ -17,7 +17,7 @@ _SPLIT_SWEEPS = 6
 # A new topic looks 0.1 to 0.3 nats a token worse than it is until the others have adapted.
 _SLACK = 0.3
 _PATIENCE = 3
-_TOLERANCE = 3e-3  # nats a token
+_TOLERANCE = 1e-3  # nats a token
 
 
 class Found(NamedTuple):
