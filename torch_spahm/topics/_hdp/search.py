@@ -111,7 +111,7 @@ class Search:
     def open_topics(self, state: Franchise, slack: float = 0.0) -> float:
         """Offer documents a topic of their own, until a packed `state` has no empty one left.
 
-        A split divides a topic about evenly, and so misses one that a few documents would share.
+        Splits alone miss the small topics that only a few documents would share.
         """
         gain, new, (order, bounds) = 0.0, int(np.count_nonzero(state.sizes)), self.documents
         for j in self.random.permutation(np.flatnonzero(np.diff(bounds))):
