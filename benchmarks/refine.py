@@ -31,7 +31,7 @@ def score_model(model, task):
     return sites.scores(model(task.test[0]), noise, task.test[1])
 
 
-def refine(task, models, rounds, fraction):
+def refine(task, models, rounds):
     """Return the scores after each round, the match first, and the number of fused points."""
     clients = [gp.GPClient(model, *rows) for model, rows in zip(models, task.sites, strict=True)]
 
@@ -45,7 +45,7 @@ def refine(task, models, rounds, fraction):
 
     aggregator = gp.GPAggregator("refine", refinement_rounds=rounds)
     app = client_app(lambda context, shared: clients[context.node_config["partition-id"]])
-    strategy = SPAHMStrategy(fraction, 0, aggregator=aggregator)
+    strategy = SPAHMStrategy(fraction_evaluate=0, aggregator=aggregator)
     server = ServerApp()
 
     @server.main()
@@ -102,7 +102,6 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("results/refine"))
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--sample", action="store_true", help="also ask half the sites a round")
     options = parser.parse_args()
     warnings.simplefilter("ignore", gp.PrivacyWarning)  # the tutorial starts its points at rows
     torch.manual_seed(options.seed)
@@ -112,11 +111,9 @@ def main():
         for x, y in track(task.sites, "Training each site's model")
     ]
     curves = {}
-    curves["refine"], size = refine(task, models, options.rounds, 1.0)
+    curves["refine"], size = refine(task, models, options.rounds)
     found = {"name": options.name, "points": size, "pooled": pooled(task, size), "curves": curves}
     print(f"Pooled, with {size} points: {found['pooled']}", flush=True)
-    if options.sample:
-        curves["refine, half the sites a round"], _ = refine(task, models, options.rounds, 0.5)
     curves["FedAvg"], found["FedAvg's steps and rate"] = fedavg(task, size, options.rounds + 1)
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / f"{options.name}.json").write_text(json.dumps(found, indent=1))

@@ -130,7 +130,7 @@ def topic_shares(model):
 
 KINDS = [
     sparse_gp("posterior"),
-    sparse_gp("exact", learning_steps=1),
+    sparse_gp("exact", refinement_rounds=0),
     sparse_gp("exact", refinement_rounds=1, name="exact-refined"),
     sparse_gp("refine", settled_clients, refinement_rounds=3),
     mixture("k-means", KMeans, 0),

@@ -1,14 +1,15 @@
 """What every kind of model must do. A new kind needs only an entry in `tests/kinds.py`."""
 
 import functools
-from dataclasses import replace
+import shutil
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.kinds import KINDS
 from torch_spahm import Client, FormatError, Fused, InputError, run_rounds
-from torch_spahm.mixtures import MixtureAggregator
 from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
 
 NAMES = ["0", "1", "2"]
@@ -33,6 +34,10 @@ def federate(kind, fails=lambda j, server_round: False, receive=None, rounds=Non
 
     strategy = SPAHMStrategy(aggregator=kind.aggregator(), **options)
     return simulate(strategy, client_app(train, receive=receive), 3, num_rounds=rounds)
+
+
+def stored(kind):
+    return Path(__file__).parent / "stored/checkpoints-v2" / f"{kind.name}.safetensors"
 
 
 def sharing(assignments):
@@ -115,13 +120,32 @@ def test_one_missed_round_changes_nothing(kind):
         assert_same(kind, kind.fused.from_arrays(result.arrays), in_process(kind))
 
 
-def test_a_mixture_keeps_the_component_of_a_client_that_is_left_out_for_a_while():
-    kind = next(kind for kind in KINDS if kind.name == "gaussian-mixture")
-    longer = replace(kind, aggregator=functools.partial(MixtureAggregator, 6, tol=0))
-    result = federate(longer, lambda j, r: j == 2 and r in (2, 3), max_retries=0)
-    fused = kind.fused.from_arrays(result.arrays)
-    own, unbroken = (f.model.means_[f.assignments[2]] for f in (fused, in_process(longer)))
-    np.testing.assert_allclose(own, unbroken, atol=0.05)  # 6 away, if others capture it
+@pytest.mark.parametrize("kind", [k for k in KINDS if stored(k).exists()], ids=lambda k: k.name)
+def test_a_checkpoint_of_version_2_resumes_where_it_stopped(kind, tmp_path):
+    shutil.copy(stored(kind), tmp_path / "checkpoint.safetensors")
+    result = federate(kind, rounds=4, checkpoint_dir=tmp_path)
+    assert min(result.train_metrics_clientapp) > 1
+    assert result.arrays.skipped == []
+    # That of "gp-exact" had taken a gradient step, which no run does today.
+    slack = 0.05 if kind.name == "gp-exact" else 1e-5
+    got, expected = map(kind.probe, (kind.fused.from_arrays(result.arrays), in_process(kind)))
+    np.testing.assert_allclose(got, expected, rtol=slack, atol=slack)
+
+
+def test_a_run_that_loses_a_client_at_any_round_ends_soundly_and_says_so(kind, tmp_path):
+    for gone in range(2, kind.aggregator().num_rounds + 1):
+        result = federate(kind, lambda j, r, gone=gone: j == 2 and r >= gone, max_retries=0)
+        kind.fused.from_arrays(result.arrays).save(tmp_path / "fused")
+        fused = kind.fused.load(tmp_path / "fused")
+        assert fused.lost == ["2"]
+        assert np.isfinite(kind.probe(fused)).all()
+        # Either no total has its rows, or all have and the rest are not taken.
+        assert ("2" in fused.clients) == bool(fused.skipped)
+
+
+def test_a_run_with_no_result_raises_with_the_cause(kind):
+    with pytest.raises(InputError, match=r"no result.*a blip"):
+        federate(kind, lambda j, r: True)
 
 
 def test_sampling_leaves_nobody_out_of_a_stage_that_needs_everyone(kind, caplog):
@@ -134,15 +158,13 @@ def test_sampling_leaves_nobody_out_of_a_stage_that_needs_everyone(kind, caplog)
 def test_a_result_says_who_is_not_in_it(kind):
     fused = kind.fused.from_arrays(federate(kind, lambda j, r: j == 1).arrays)
     rest = kind.fused.from_arrays(run_rounds(kind.aggregator(), kind.clients()[::2]))
-    assert fused.clients == ["0", "2"]
+    assert (fused.clients, fused.lost, fused.skipped) == (["0", "2"], ["1"], [])
     np.testing.assert_array_equal(sharing(fused.assignments), sharing(rest.assignments))
     np.testing.assert_allclose(kind.probe(fused), kind.probe(rest), rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [("device", "gpu"), ("seed", -1), ("family", "x"), ("prior", 1.0), ("num_atoms", 0)],
-)
-def test_a_bad_setting_is_raised_when_the_aggregator_is_built(kind, name, value):
-    with pytest.raises((InputError, TypeError), match=name):
-        kind.aggregator(**{name: value})
+def test_a_bad_setting_is_raised_when_any_aggregator_is_built():
+    settings = {"device": "gpu", "seed": -1, "family": "x", "prior": 1.0, "num_atoms": 0}
+    for kind, (name, value) in product(KINDS, settings.items()):
+        with pytest.raises((InputError, TypeError), match=name):
+            kind.aggregator(**{name: value})

@@ -16,9 +16,12 @@ MAX_MAGNITUDE = 1e60
 T = TypeVar("T")
 
 
-def require_count(value: Any, name: str, least: int = 1) -> None:
+def require_count(value: Any, name: str, least: int = 1, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name}: expected an integer of at least {least}, got {value!r}.")
+    if most is not None and int(value) > most:
+        raise InputError(f"{name}: expected at most {most:,}, got {value:,}.")
+    return int(value)
 
 
 def require_shapes(arrays: Arrays, shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -26,8 +26,8 @@ MAX_ATOMS_PER_CLIENT = 10_000
 MAX_VALUES = 2**28
 
 
-def read_clients(local_atoms: Iterable[Any]) -> list[Tensor]:
-    """Return one (L_j, D) tensor a client, sharing the user's memory where it can."""
+def read_clients(local_atoms: Iterable[Any]) -> tuple[list[Tensor], list[str] | None]:
+    """Return one (L_j, D) tensor a client, without copying, and the columns' names if all agree."""
     if isinstance(local_atoms, Mapping | str | bytes) or not isinstance(local_atoms, Iterable):
         raise TypeError(
             "Expected a sequence with one (atoms, columns) array for each client, "
@@ -57,7 +57,10 @@ def read_clients(local_atoms: Iterable[Any]) -> list[Tensor]:
                 f"Client {index}: expected atoms of width {width}, as client {first} has, "
                 f"got width {other}."
             )
-    return [atoms if len(atoms) else atoms.reshape(0, width) for atoms in clients]
+    own = next(iter(names.values()), [])
+    is_named = all(isinstance(name, str) for name in own) and all(n == own for n in names.values())
+    shaped = [atoms if len(atoms) else atoms.reshape(0, width) for atoms in clients]
+    return shaped, own if own and is_named else None
 
 
 def _check_column_order(names: dict[int, list[Any]]) -> None:

@@ -1,10 +1,13 @@
-"""The two halves of a kind of model, its result, and their rounds in plain Python."""
+"""Federated methods as programs of stages, their results, and their rounds in plain Python."""
 
 from torch_spahm._arrays import Arrays
 from torch_spahm._rounds.aggregator import MATCH, Aggregate, Aggregator
 from torch_spahm._rounds.client import Client, Shared
 from torch_spahm._rounds.in_process import run_rounds
+from torch_spahm._rounds.program import Program
 from torch_spahm._rounds.result import Fused, Outcome
+from torch_spahm._rounds.site import Site
+from torch_spahm._rounds.stages import Match, Repeat, Sum
 
 __all__ = [
     "MATCH",
@@ -13,7 +16,12 @@ __all__ = [
     "Arrays",
     "Client",
     "Fused",
+    "Match",
     "Outcome",
+    "Program",
+    "Repeat",
     "Shared",
+    "Site",
+    "Sum",
     "run_rounds",
 ]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_spahm import _inputs
 from torch_spahm._checks import require_count
+from torch_spahm._columns import by_name
 from torch_spahm._storage import PathLike, read_tensors, write_tensors
 from torch_spahm.errors import ConvergenceWarning, InputError, UnmatchedWarning
 from torch_spahm.families import Family, Gaussian, _stored
@@ -58,6 +59,7 @@ class Fusion:
     prior: BetaBernoulli
     _blocks: Tensor = field(repr=False)
     _width: int = field(repr=False)  # of the local atoms, which may have more columns than `atoms`
+    _columns: list[str] | None = None  # their names, if they came as data frames
 
     def __repr__(self) -> str:
         return (
@@ -69,9 +71,12 @@ class Fusion:
     def match(self, atoms: Any) -> Tensor:
         """Match a new client's atoms, (n, D), leaving this fusion as it is.
 
+        A data frame's columns are picked by name, if those that were fused had names.
+
         Returns:
             (n,) int64 distinct rows of `self.atoms`, with -1 for an atom that is none of them.
         """
+        atoms = by_name(atoms, self._columns, "The new client")
         client = [_inputs.read_atoms(atoms, "The new client")]
         table = _inputs.stack(client, self.atoms.device, "The new client")
         if table.shape[1] == self._width:
@@ -105,6 +110,7 @@ class Fusion:
         fields = {
             "sizes": [len(assignment) for assignment in self.assignments],
             "width": self._width,
+            "columns": self._columns,
             "log_joint": self.log_joint,
             "converged": self.converged,
             "family": description,
@@ -136,6 +142,7 @@ class Fusion:
             prior=BetaBernoulli(**fields["prior"]),
             _blocks=tensors["blocks"],
             _width=fields["width"],
+            _columns=fields.get("columns"),
         )
 
 
@@ -226,7 +233,9 @@ def _fuse(
             raise InputError(f"Expected {name} to be an integer from {least} up, got {value!r}.")
     require_count(restarts, "restarts", least=0)
 
-    clients = _inputs.read_clients(local_atoms)
+    clients, names = _inputs.read_clients(local_atoms)
+    if names and warm_start and warm_start._columns not in (None, names):
+        raise InputError(f"warm_start has the columns {warm_start._columns}, got {names}.")
     sizes, dtype = np.array([len(client) for client in clients]), _inputs.result_dtype(clients)
     if num_atoms is not None:
         _inputs.check_num_atoms(num_atoms, sizes)
@@ -254,6 +263,7 @@ def _fuse(
         prior=BetaBernoulli(concentration=fitted.concentration, mass=fitted.mass),
         _blocks=found.blocks,
         _width=atoms.shape[1],
+        _columns=names,
     )
 
 

@@ -38,7 +38,7 @@ def test_every_method(cli, table, monkeypatch):
         return start(strategy, *arguments, **options)
 
     monkeypatch.setattr(SPAHMStrategy, "start", recording)
-    everything = ["--methods", "all", "--learning-steps", 2]
+    everything = ["--methods", "all", "--refinement-rounds", 2]
     status, out, _ = cli("noaa", "--data", table, "--rows", 120, *everything)
     assert status == 0
     assert "14.565" in out

@@ -43,7 +43,7 @@ def test_models_with_the_same_constants_fuse_in_any_dtype(mode, steps):
     models = [Raised(), Raised(3).float()]
     models[1].base.lengthscale = 1.2
     clients = [gp.GPClient(model) for model in models]
-    result = gp.run_rounds(gp.GPAggregator(mode, learning_steps=steps, like=models[0]), clients)
+    result = gp.run_rounds(gp.GPAggregator(mode, refinement_rounds=steps, like=models[0]), clients)
     fused = clients[1].predictor(result)
     fused.apply_to(models[1])
     assert_close(fused.predict(X).mean, m.curve(X), 0.35)

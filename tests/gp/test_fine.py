@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 from torch_spahm import InputError, gp, run_rounds
-from torch_spahm.gp._fine import points, scales
-from torch_spahm.gp._fine.layer import FineLayer
+from torch_spahm.gp._maths import fine_points as points
+from torch_spahm.gp._maths import fine_scales as scales
+from torch_spahm.gp._maths.fine_layer import FineLayer
 from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_spahm.gp.PrivacyWarning")

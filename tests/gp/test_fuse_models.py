@@ -172,7 +172,7 @@ def test_independent_multitask_models(own_points):
     for likelihood in likelihoods:
         likelihood.noise, likelihood.task_noises = 0.01, torch.tensor([0.02, 0.04])
     truth = torch.stack([m.curve(X), 4 - m.curve(X)], dim=1)
-    for options in ({}, {"mode": "paper"}, {"mode": "exact", "learning_steps": 1}):
+    for options in ({}, {"mode": "paper"}, {"mode": "exact", "refinement_rounds": 1}):
         fused = gp.fuse_models(models, likelihoods=likelihoods, data=data, **options)
         assert_close(fused.predict(X).mean, truth, 0.3)
     personal = gp.PersonalGP.fit(fused, *data[0], num_inducing=3).predict(X)

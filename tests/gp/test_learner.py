@@ -7,7 +7,7 @@ from tests.gp import models as m
 from tests.gp.models import assert_close, grid, moments
 from torch_spahm import gp
 from torch_spahm.errors import InputError
-from torch_spahm.gp._rbf_bound import Parameters, bound_and_gradient
+from torch_spahm.gp._learners.rbf import Parameters, bound_and_gradient
 
 
 def test_the_bound_and_its_gradient_are_gpytorchs():

@@ -109,8 +109,8 @@ def test_columns_go_by_name_in_the_model_on_the_wire_and_in_the_file(tmp_path):
     swapped = [frame[["north", "east"]] for frame in frames]
     models = [gp.fit_sparse_gp(frames[j], data[j][1], 8, max_iterations=10) for j in range(2)]
     rows = [(swapped[j], data[j][1]) for j in range(2)]
-    fused = gp.fuse_models(models, mode="exact", learning_steps=0, data=rows)
-    plain = gp.fuse_models(models, mode="exact", learning_steps=0, data=data)
+    fused = gp.fuse_models(models, mode="exact", refinement_rounds=0, data=rows)
+    plain = gp.fuse_models(models, mode="exact", refinement_rounds=0, data=data)
     fused.save(tmp_path / "fused")
     fused, fresh = gp.FusedGP.load(tmp_path / "fused"), gp.SparseGP(torch.zeros(1, 2))
     gp.load_state_dict(fresh, models[0].state_dict())
@@ -224,7 +224,7 @@ def test_points_that_have_barely_left_their_rows_warn(width):
         gp.fuse_models([m.SGPR(x, x[:, 0], fresh[:20])])
 
 
-@pytest.mark.parametrize("options", [{"learning_steps": 0}, {"learning_steps": 1}, {}])
+@pytest.mark.parametrize("options", [{"refinement_rounds": 0}, {"refinement_rounds": 1}, {}])
 def test_exact_sums_with_a_known_noise_for_each_row(options):
     def known(x, y, points=POINTS, **parts):
         noise = likelihoods.FixedNoiseGaussianLikelihood(0.01 + x[:, 0] / 5)

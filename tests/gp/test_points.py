@@ -4,8 +4,8 @@ import torch
 from tests.gp import models as m
 from tests.gp.models import assert_close, grid
 from torch_spahm import Gaussian, fuse, gp
-from torch_spahm.gp import _points
-from torch_spahm.gp._metric import lengthscales
+from torch_spahm.gp._maths import points as _points
+from torch_spahm.gp._maths.metric import lengthscales
 from torch_spahm.gp._models import open_model
 
 

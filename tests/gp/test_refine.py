@@ -10,11 +10,11 @@ from tests.gp import models as m
 from tests.gp.models import assert_close, grid, moments
 from torch_spahm import gp
 from torch_spahm.errors import InputError
-from torch_spahm.gp._factors import Factor, condition, stacked
+from torch_spahm.gp._maths.factors import Factor, condition, stacked
+from torch_spahm.gp._maths.posterior import Basis
+from torch_spahm.gp._maths.sums import row_sums
 from torch_spahm.gp._models import open_model
 from torch_spahm.gp._models.likelihoods import sites
-from torch_spahm.gp._posterior import Basis
-from torch_spahm.gp._sums import row_sums
 from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
 
 X, POINTS = grid(0.1, 5.9, 31), grid(0, 6, 7)
@@ -137,20 +137,20 @@ def fixed_clients():
 
 
 @pytest.mark.parametrize("fraction", [1.0, 0.5])
-def test_each_clients_rows_count_once_though_it_is_sampled_or_leaves(fraction):
+def test_each_clients_rows_count_once_though_it_leaves_after_a_total(fraction):
     clients, carried = fixed_clients(), []
 
     def train(context, shared):
         j, current = context.node_config["partition-id"], shared.config["server-round"]
         if current > 1:
             carried.append(gp.FusedGP.from_arrays(shared))
-        return None if j == 2 and current > 1 else clients[j]
+        return None if j == 2 and current > 2 else clients[j]
 
     aggregator = gp.GPAggregator("refine", refinement_rounds=4, points=POINTS)
     strategy = SPAHMStrategy(fraction, 0, aggregator=aggregator, min_replies=1)
     fused = gp.FusedGP.from_arrays(simulate(strategy, client_app(train), 3).arrays)
     pooled = m.train_exactly(frozen(), *map(torch.cat, zip(*PARTS, strict=True)))
-    assert fused.clients == ["0", "1", "2"]
+    assert (fused.clients, fused.lost, fused.skipped) == (["0", "1", "2"], ["2"], ["refine"])
     for model in (fused, carried[-1]):
         assert_close(moments(model.predict(X)), moments(pooled(X)), 1e-4)
 
@@ -201,7 +201,7 @@ def test_a_later_train_message_carries_the_fused_model():
     ("options", "cause"),
     [
         ({"refinement_rounds": 2}, "needs mode='refine'"),
-        ({"mode": "exact", "refinement_rounds": 2, "learning_steps": 1}, "without learning_steps"),
+        ({"num_inducing": 50_000}, "num_inducing: expected at most 8,192"),
         ({"mode": "refine", "refinement_rounds": math.inf}, "an integer"),
         ({"num_inducing": 3, "points": POINTS}, "got both"),
         ({"mode": "refine"}, "likelihood"),

@@ -8,7 +8,7 @@ from tests.gp import models as m
 from tests.gp.models import assert_close, grid, moments
 from torch_spahm import gp
 from torch_spahm.errors import InputError
-from torch_spahm.gp import _sums
+from torch_spahm.gp._maths import sums as _sums
 from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
 
 X = grid(0.1, 5.9, 31)
@@ -52,55 +52,50 @@ def test_exact_equals_gpytorchs_sgpr_on_the_pooled_rows(monkeypatch):
     assert_close(got.covariance_matrix, expected.covariance_matrix + unexplained, 1e-6)
 
 
-def test_the_summed_bound_and_gradient_are_gpytorchs():
-    state, replies = state_before("gradient", gp.GPAggregator("exact", learning_steps=1))
-    pooled, (x, y) = pooled_sgpr(state).train(), POOLED
+def test_the_summed_bound_is_gpytorchs():
+    result = gp.run_rounds(gp.GPAggregator("exact"), [client(j) for j in range(3)])
+    pooled, (x, y) = pooled_sgpr(result).train(), POOLED
     bound = gpytorch.mlls.ExactMarginalLogLikelihood(pooled.likelihood, pooled)(pooled(x), y)
     bound.backward()
-    gradient = sum(reply["gradient"] for reply in replies) / len(x)
+    assert_close(result["bound"], bound, 1e-6)
+    assert pooled.likelihood.raw_noise.grad.abs() < 1e-3
+
+
+def test_the_rows_gradient_is_gpytorchs():
+    result = gp.run_rounds(gp.GPAggregator("exact", refinement_rounds=0), map(client, range(3)))
+    fused, pooled, (x, y) = gp.FusedGP.from_arrays(result), pooled_sgpr(result).train(), POOLED
+    gpytorch.mlls.ExactMarginalLogLikelihood(pooled.likelihood, pooled)(pooled(x), y).backward()
+    precision = (1 / fused.noise).expand(60)
+    gradient = sum(_sums.row_gradient(fused._posterior, *p, precision) for p in PARTS) / len(x)
     raw = pooled.base.base_kernel.raw_lengthscale
     by_log_lengthscale = raw.grad / raw.sigmoid() * pooled.base.base_kernel.lengthscale
-    assert_close(state["bound"], bound, 1e-6)
     assert_close(gradient[0], pooled.trend.raw_constant.grad, 1e-6)
     assert_close(gradient[2], by_log_lengthscale.squeeze(), 1e-6)
     assert_close(gradient[3:], pooled.sparse.inducing_points.grad[:, 0], 1e-6)
-    assert pooled.likelihood.raw_noise.grad.abs() < 1e-3
 
 
 def test_learning_mends_a_poor_kernel_and_leaves_given_points_fixed():
     models = [m.SGPR(*part, grid(0, 6, 4), kernel=m.rbf(4.0)) for part in PARTS]
     errors = []
-    for steps in (0, 12):
-        fused = gp.fuse_models(models, mode="exact", learning_steps=steps, points=grid(0, 6, 9))
+    for steps in (0, 4):
+        fused = gp.fuse_models(models, mode="exact", refinement_rounds=steps, points=grid(0, 6, 9))
         assert torch.equal(fused.inducing_points, grid(0, 6, 9))
         errors.append((fused.predict(X).mean - m.curve(X)).abs().max())
     assert errors[1] < 0.2 < errors[0]
 
 
 def test_learning_on_a_sample_still_ends_with_the_sums_of_all_rows():
-    aggregator = gp.GPAggregator("exact", learning_steps=2, learning_rows=10)
-    assert [reply["num_rows"] for reply in state_before("sums", aggregator)[1]] == [10] * 3
+    aggregator = gp.GPAggregator("exact", refinement_rounds=2, learning_rows=10)
+    assert [reply["num_rows"] for reply in state_before("refine", aggregator)[1]] == [10] * 3
     result = gp.run_rounds(aggregator, [client(j) for j in range(3)])
     with gpytorch.settings.sgpr_diagonal_correction(False):
         expected = pooled_sgpr(result).eval()(X).mean
     assert_close(gp.FusedGP.from_arrays(result).predict(X).mean, expected, 1e-6)
 
 
-def test_a_client_reads_the_same_sample_for_its_sums_and_its_gradient():
-    x, y = PARTS[0]
-    aggregator = gp.GPAggregator("exact", learning_steps=1, learning_rows=1)
-    state, (reply, *_) = state_before("gradient", aggregator)
-    asked = {stage: aggregator.request(stage, state) for stage in ("sums", "gradient")}
-    whole = {k: v for k, v in asked["gradient"].items() if k != "max_rows"}
-    misfit, model = client(0).reply("sums", asked["sums"])["misfit"], m.sgpr()
-    alone = (gp.GPClient(model, x[[i]], y[[i]]) for i in range(len(x)))
-    same = next(c for c in alone if c.reply("sums", asked["sums"])["misfit"] == misfit)
-    assert_close(reply["gradient"], same.reply("gradient", whole)["gradient"], 1e-10)
-
-
 @pytest.mark.parametrize(("mode", "steps"), [("paper", 0), ("posterior", 0), ("personal", 1)])
 def test_flower_gives_what_plain_python_gives(mode, steps):
-    aggregator = gp.GPAggregator(mode, learning_steps=steps)
+    aggregator = gp.GPAggregator(mode, refinement_rounds=steps)
     app = client_app(lambda context, shared: client(context.node_config["partition-id"]))
     strategy = SPAHMStrategy(aggregator=aggregator, min_available_nodes=3)
     result = simulate(strategy, app, 3, num_rounds=aggregator.num_rounds, progress=False)
@@ -122,7 +117,7 @@ def test_a_personal_model_is_corrected_at_home_and_shared_abroad(tmp_path):
     home, far = grid(0.1, 1.9, 20), grid(5, 6, 5)
     own = gp.GPClient(m.SGPR(x, y + 0.4 * torch.sin(9 * x[:, 0]), grid(0, 2, 3)))
     result = gp.run_rounds(
-        gp.GPAggregator("personal", learning_steps=0), [own, client(1), client(2)]
+        gp.GPAggregator("personal", refinement_rounds=0), [own, client(1), client(2)]
     )
     own.predictor(result).save(tmp_path / "personal")
     personal = gp.PersonalGP.load(tmp_path / "personal")
@@ -139,14 +134,14 @@ def test_a_version_1_personal_file_still_loads_and_moves_to_a_device(device):
     assert_close(moved.cpu(), loaded.predict(X).mean, 1e-8)
 
 
-@pytest.mark.parametrize("stage", ["match", "refine", "sums", "gradient"])
+@pytest.mark.parametrize("stage", ["match", "refine", "sums"])
 def test_check_rejects_any_missing_misshapen_or_impossible_array(stage):
-    aggregator = gp.GPAggregator("exact", learning_steps=None if stage == "refine" else 1)
+    aggregator = gp.GPAggregator("exact", refinement_rounds=1)
     state, (reply, *_) = state_before(stage, aggregator)
     aggregator.check(stage, state, reply)
     for name, value in reply.items():
         faults = [{k: v for k, v in reply.items() if k != name}]
-        faults *= name not in ("limits", "likelihood")  # which an older client does not send
+        faults *= name not in ("limits", "likelihood")  # which a fused GP does not send
         faults.append({**reply, name: torch.cat([value.reshape(-1)] * 2)})
         if name in ("blueprint", "noise", "precision_root", "gram", "misfit", "num_rows"):
             faults.append({**reply, name: -value})
@@ -172,19 +167,7 @@ def test_a_model_in_place_of_a_client_or_a_fused_gp_is_named():
         gp.PersonalGP.fit(m.sgpr(), *PARTS[0])
 
 
-def test_a_bound_is_not_compared_across_sets_of_clients():
-    """A noisy client is away for long enough to be left out. Without it, the bound is higher."""
-    x, y = PARTS[2]
-    noise = torch.randn(len(y), generator=torch.Generator().manual_seed(0))
-    clients = [client(0), client(1), gp.GPClient(m.SGPR(x, y + 0.3 * noise, grid(4.3, 5.7, 3)))]
-
-    def train(context, shared):
-        j = context.node_config["partition-id"]
-        return None if (j, shared.config["server-round"]) == (2, 2) else clients[j]
-
-    aggregator = gp.GPAggregator("exact", learning_steps=1)
-    result = simulate(SPAHMStrategy(aggregator=aggregator, max_retries=0), client_app(train), 3)
-    fused = gp.FusedGP.from_arrays(result.arrays)
-    assert fused.clients == ["0", "1", "2"]
-    assert (fused.predict(x).mean - m.curve(x)).square().mean().sqrt() < 0.25
-    assert fused.predict(x).variance.max() < 0.2 * fused.predict(x + 100).variance.min()
+def test_a_pickled_model_and_fused_gp_still_load():
+    stored = torch.load(Path(__file__).parent / "files" / "pickled.pt", weights_only=False)
+    assert_close(stored["model"](X).mean, m.curve(X), 0.4)
+    assert_close(stored["fused"].predict(X).mean, stored["model"](X).mean, 1e-4)

@@ -81,7 +81,7 @@ def test_an_unsound_reply_is_refused(change, message):
 
 
 def test_the_wrong_aggregator_is_named():
-    with pytest.raises(InputError, match="aggregator=HMMAggregator"):
+    with pytest.raises(InputError, match="aggregator that goes with HMMClient"):
         HMMClient(MODELS[0]).reply("sums", {})
     with pytest.raises(InputError, match="result of an HMMAggregator, got no transitions"):
         FusedHMM.from_arrays({"atoms": torch.ones(1, 5), "counts": torch.ones(1)})

@@ -129,7 +129,7 @@ FLAT = gaussian_hmm(CORNERS[:2])
     [
         ([], {}, "at least one client"),
         (FLAT, {}, "a list of models, got one HMM"),
-        ([FLAT, "model"], {}, "Client 1: expected an HMM or an hmmlearn GaussianHMM, got str"),
+        ([FLAT, "model"], {}, "Client 1: expected an HMM, or hmmlearn's .* got str"),
         ([FLAT, gaussian_hmm(np.eye(3))], {}, "Client 1: expected .* width 2, .* got .* width 3"),
         ([FLAT], {"data": [CORNERS]}, "Client 0: expected no sequences"),
         ([FLAT], {"data": []}, "data: expected one for each of 1 models"),

@@ -69,7 +69,7 @@ def test_a_variational_model_keeps_its_states(covariance_type):
 @pytest.mark.parametrize("lengths", [[4, 2], (4, 2), np.array([4, 2]), np.array([4.0, 2.0])])
 @pytest.mark.parametrize("shape", [(6,), (6, 1), (6, 2)])
 def test_lengths_are_never_frames(shape, lengths):
-    assert [len(each) for each in as_sequences((np.ones(shape), lengths))] == [4, 2]
+    assert [len(each) for each in as_sequences((np.ones(shape), lengths))[0]] == [4, 2]
 
 
 def test_wrong_lengths_are_named():

@@ -158,7 +158,9 @@ def test_bad_settings_are_named(option):
 def test_data_frames_must_agree_on_their_columns():
     first, second = (pd.DataFrame(x).add_prefix("c") for x in SMALL.sequences)
     with pytest.raises(InputError, match=r"Sequence 1: expected the columns \['c0', 'c1'"):
-        fit_hmm([first, second[second.columns[::-1]]])
+        fit_hmm([first, second.add_suffix("x")])
+    swapped = fit_hmm([first, second[second.columns[::-1]]], restarts=1)
+    assert torch.equal(swapped.means, fit_hmm([first, second], restarts=1).means)
 
 
 def test_models_of_wildly_different_origins_are_refused():

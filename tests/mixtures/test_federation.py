@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.cluster import KMeans
@@ -85,12 +86,13 @@ def test_reordering_moves_every_array_with_its_component():
         ("covariances", lambda matrices: -matrices, "a negative one"),
         ("covariances", lambda matrices: matrices + 99 - 99 * torch.eye(3), "semi-definite"),
         ("covariances", lambda matrices: matrices.tril(), "symmetric"),
-        ("num_rows", lambda count: count - 5, "no negative count"),
-        ("features", lambda text: text[:1], "JSON list"),
+        ("num_rows", lambda count: -count, "no negative count"),
+        ("feature_names", lambda text: text[:1], "JSON list"),
     ],
 )
 def test_a_faulty_upload_is_refused(name, spoil, message):
-    reply = MixtureClient(fit_all("full")[0]).reply(MATCH, {})
+    named = pd.DataFrame(ROWS[0], columns=["a", "b", "c"])
+    reply = MixtureClient(fit_all("full")[0], named).reply(MATCH, {})
     with pytest.raises(InputError, match=message):
         MixtureAggregator().check(MATCH, {}, {**reply, name: spoil(reply[name])})
 

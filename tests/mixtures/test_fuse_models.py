@@ -213,10 +213,10 @@ def test_feature_names_are_kept_and_must_agree():
     model = fuse_models(models, data=frames, refinement_rounds=1).model
     assert adjusted_rand_score(BLOBS[0], model.predict(frames[0])) == 1
     swapped = frames[1][["b", "a", "ç"]]
-    with pytest.raises(InputError, match=r"Client 1: expected the features \['a', 'b'"):
+    with pytest.raises(InputError, match=r"Client 1: expected the columns \['a', 'b'"):
         fuse_models([models[0], fit("kmeans", swapped, 3)])
-    with pytest.raises(InputError, match="Client 1: x: expected the model's columns"):
-        fuse_models(models[:2], data=[frames[0], swapped])
+    aligned = fuse_models(models, data=[frames[0], swapped, *frames[2:]], refinement_rounds=1)
+    np.testing.assert_allclose(aligned.model.cluster_centers_, model.cluster_centers_)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +224,7 @@ def test_feature_names_are_kept_and_must_agree():
     [
         (KMeans(2), {}, "Client 1: Expected a fitted KMeans"),
         (ROWS[0], {}, "Client 1: Expected a fitted model among"),
-        (fit("full", X[:, :2], 2), {}, "Client 1: expected 3 unnamed features.*got 2"),
+        (fit("full", X[:, :2], 2), {}, "Client 1: expected atoms of width 3.*got 2"),
         (None, {"refinement_rounds": 1}, "Client 0: Refinement needs the client's rows"),
         (None, {"refinement_rounds": -1}, "refinement_rounds: expected an integer"),
         (None, {"tol": float("nan")}, "tol: expected"),

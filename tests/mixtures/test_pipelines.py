@@ -50,5 +50,5 @@ def test_refinement_gives_the_pipeline_of_the_pooled_rows():
 def test_what_cannot_share_units_is_refused():
     with pytest.raises(InputError, match=r"Client 0: Expected only scalers .* got PCA"):
         fuse_models(fitted(PCA, KMeans))
-    with pytest.raises(InputError, match=r"Client 1: expected .* through a scaler"):
+    with pytest.raises(InputError, match=r"Client 1: expected a scaler first"):
         fuse_models([fitted(StandardScaler, KMeans)[0], KMeans(2).fit(ROWS[1])])

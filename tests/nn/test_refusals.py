@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from tests.nn.networks import dense
-from torch_spahm import InputError
-from torch_spahm.nn import FusedNetwork, fuse_models
+from torch_spahm import InputError, run_rounds
+from torch_spahm.nn import FusedNetwork, NetworkAggregator, NetworkClient, fuse_models
 
 
 class Custom(nn.Module):
@@ -99,3 +99,10 @@ def test_sums_do_not_refit_through_a_curve():
     models = [nn.Sequential(dense(4, 5, 1), nn.Tanh()) for _ in range(2)]
     with pytest.raises(InputError, match="ends in tanh"):
         fuse_models(models, data=[(X, X[:, 0] / 30)] * 2)
+
+
+def test_a_last_layer_too_wide_to_refit_is_refused_before_any_training():
+    wide = torch.nn.Sequential(torch.nn.Linear(1, 8193), torch.nn.ReLU(), torch.nn.Linear(8193, 1))
+    client = NetworkClient(wide, torch.ones(9, 1), torch.randn(9), train=pytest.fail)
+    with pytest.raises(InputError, match="8193 inputs, and sums can refit at most 8192"):
+        run_rounds(NetworkAggregator(refinement_rounds=1), [client, client])

@@ -118,7 +118,7 @@ def test_a_file_of_each_version_resumes(version, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "version", "cause"),
     [
-        ("checkpoint", 3, "Upgrade"),
+        ("checkpoint", 4, "Upgrade"),
         ("fusion", 1, "got torch-spahm/fusion"),
         ("checkpoint", 1, "lacks"),
         ("checkpoint", 2, "lacks"),

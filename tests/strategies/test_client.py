@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from tests.strategies.federations import (
     local_atoms,
     run,
 )
+from torch_spahm import InputError
 from torch_spahm.strategies import SPAHMStrategy, client_app, load_tensors, save_tensors, simulate
 
 
@@ -76,10 +79,9 @@ def test_an_assignment_for_an_earlier_upload_is_withheld():
     assert [key for key, has in has_assignment.items() if not has] == [(7, 2)]
 
 
-def test_plain_atoms_cannot_answer_another_stage(caplog):
-    result = simulate(SPAHMStrategy(aggregator=CentringAggregator()), client_app(own_atoms), 2)
-    assert not result.arrays
-    assert "reply for stage 'centre'" in caplog.text
+def test_plain_atoms_cannot_answer_another_stage():
+    with pytest.raises(InputError, match="arrays by name for the stage 'centre'"):
+        simulate(SPAHMStrategy(aggregator=CentringAggregator()), client_app(own_atoms), 2)
 
 
 def test_atoms_may_be_a_list_of_parameters():
@@ -90,7 +92,7 @@ def test_atoms_may_be_a_list_of_parameters():
 @pytest.mark.parametrize(
     ("trained", "evaluated", "cause"),
     [
-        (None, {}, "this client's atoms, got None"),
+        (None, {}, "atoms for the stage 'match', got None"),
         ((np.ones((3, 2)), 10), {}, "'atoms' to be a tensor"),
         (torch.nn.Identity(), {}, "'atoms' to be a tensor"),
         ((np.ones((3, 2)), {"site": "Oslo"}), {}, "the metric 'site', got str"),
@@ -98,5 +100,6 @@ def test_atoms_may_be_a_list_of_parameters():
     ],
 )
 def test_a_wrong_return_value_is_named(trained, evaluated, cause, caplog):
-    simulate(SPAHMStrategy(), client_app(lambda *_: trained, lambda *_: evaluated), 2)
+    with pytest.raises(InputError, match=cause) if evaluated == {} else nullcontext():
+        simulate(SPAHMStrategy(), client_app(lambda *_: trained, lambda *_: evaluated), 2)
     assert cause in caplog.text

@@ -25,6 +25,7 @@ from tests.strategies.federations import (
     plain_app,
     run,
 )
+from torch_spahm import InputError
 from torch_spahm.aggregation import Aggregator
 from torch_spahm.families import DirichletMultinomial, GammaPoisson
 from torch_spahm.strategies import Limits, SPAHMStrategy, client_app
@@ -261,7 +262,8 @@ def test_a_fault_of_the_servers_own_is_logged_with_its_traceback(caplog):
         def aggregate(self, stage, state, replies):
             return 1 / 0
 
-    assert not run(SPAHMStrategy(aggregator=Broken()), Network(plain_app(), SOUND)).arrays
+    with pytest.raises(InputError, match=r"no result.*ZeroDivisionError"):
+        run(SPAHMStrategy(aggregator=Broken()), Network(plain_app(), SOUND))
     assert any(
         record.exc_info and record.exc_info[0] is ZeroDivisionError for record in caplog.records
     )
@@ -278,11 +280,10 @@ def test_too_few_sound_replies_keep_the_previous_result(later, caplog):
     assert "keeping the previous result (1 sound replies, min_replies=2)" in caplog.text
 
 
-def test_an_even_split_of_widths_is_not_settled_by_order(caplog):
+def test_an_even_split_of_widths_is_not_settled_by_order():
     app = plain_app(lambda client, _: content(np.ones((1, 2 + client % 2))))
-    assert not run(SPAHMStrategy(), Network(app, SOUND)).arrays
-    assert "evenly split" in caplog.text
-    assert "ended without a result" in caplog.text
+    with pytest.raises(InputError, match=r"no result.*evenly split"):
+        run(SPAHMStrategy(), Network(app, SOUND))
 
 
 def test_a_client_id_stays_with_the_node_that_has_it(caplog):

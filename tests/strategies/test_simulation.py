@@ -13,7 +13,7 @@ from rich.progress import Progress
 
 from tests.strategies.federations import assert_same_arrays, local_atoms, plain_app
 from tests.strategies.offline import needs_ray, offline_environment
-from torch_spahm.errors import InputError
+from torch_spahm import InputError
 from torch_spahm.strategies import (
     SPAHMStrategy,
     client_app,
@@ -158,7 +158,8 @@ def test_an_error_that_a_mod_misaddresses_ends_the_round_at_once(hand_written, m
     if hand_written:
         app = ClientApp(mods=[refuse])
         app.train()(lambda message, _: Message(RecordDict(), reply_to=message))
-    assert not simulate(SPAHMStrategy(), app, 2).arrays
+    with pytest.raises(InputError, match="the keys do not match"):
+        simulate(SPAHMStrategy(), app, 2)
     assert caplog.text.count("error 7: the keys do not match") == 2
 
 

@@ -97,7 +97,7 @@ def test_a_later_majority_of_another_architecture_cannot_oust_the_first(sites, c
 
 def test_a_run_too_short_for_its_aggregator_says_so(sites, caplog):
     app = client_app(lambda context, _: gp.GPClient(*sites[context.node_config["partition-id"]]))
-    strategy = SPAHMStrategy(aggregator=gp.GPAggregator("exact", learning_steps=0))
+    strategy = SPAHMStrategy(aggregator=gp.GPAggregator("exact", refinement_rounds=0))
     assert list(simulate(strategy, app, 4).train_metrics_clientapp) == [1, 2]
     assert not caplog.records
     simulate(strategy, app, 4, num_rounds=1)

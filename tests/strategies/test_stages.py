@@ -197,7 +197,7 @@ def test_a_sum_waits_for_a_client_that_has_gone_offline():
         ({"atoms": [[0.0, np.nan]]}, "Client 1: atoms: expected finite"),
         ({"atoms": [[0.0, 1, 2]]}, "Client 1: expected atoms of width 2, like client 0; got 3"),
         ({"centres": TRUTH}, "Client 1: expected an array 'atoms'"),
-        (TRUTH, "Client 1: expected arrays by name"),
+        (None, "Client 1: Expected atoms"),
     ],
 )
 def test_in_process_the_first_fault_is_raised_with_its_client(reply, cause):

@@ -84,3 +84,9 @@ def test_no_array_ends_a_round(values):
 def test_limits_must_be_positive():
     with pytest.raises(InputError, match="max_atoms"):
         Limits(max_atoms=0)
+
+
+def test_the_default_limits_admit_a_deep_network_and_the_widest_sums():
+    payloads = {f"layer {i}": Array(np.ones(1)).data for i in range(1000)}
+    assert len(decode(payloads, Limits())) == 1000
+    assert Limits().max_bytes > 16 * (8192 + 800) ** 2 / 2

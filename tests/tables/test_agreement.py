@@ -3,14 +3,16 @@ import pandas as pd
 import pytest
 
 from tests.tables.sites import shop
+from torch_spahm import run_rounds
 from torch_spahm.datasets import read_rows
 from torch_spahm.datasets._table import Spelling
 from torch_spahm.errors import InputError
-from torch_spahm.tables import TableAggregator
-from torch_spahm.tables._agreement import agree
+from torch_spahm.tables import TableAggregator, TableClient
 from torch_spahm.tables._columns import days as read_days
+from torch_spahm.tables._encoding import ENCODING, Encoding
 from torch_spahm.tables._holdout import held_out
-from torch_spahm.tables._records import pack
+from torch_spahm.tables._records import unpack
+from torch_spahm.tables._report import FINDINGS, Findings
 from torch_spahm.tables._site import Site
 from torch_spahm.tables._sources import read_sites
 
@@ -23,9 +25,16 @@ def open_sites(frames, target="price", holdout=0, **options):
     return [Site(name, table, settings) for name, table in tables.items()]
 
 
+class Surveying(TableAggregator):
+    def _steps(self, state):
+        return super()._steps(state)[:2]
+
+
 def agreed(frames, target="price", **options):
     sites = open_sites(frames, target, **options)
-    encoding, notes = agree([site.summary() for site in sites], sites[0].settings)
+    server = Surveying(target, **{"holdout": 0, **options})
+    result = run_rounds(server, [TableClient(site, site.name) for site in sites])
+    encoding, notes = unpack(result, ENCODING, Encoding), unpack(result, FINDINGS, Findings).notes
     x, y = map(np.concatenate, zip(*(site.rows(encoding)[0] for site in sites), strict=True))
     return encoding, " ".join(notes), x, y
 
@@ -79,7 +88,8 @@ def test_what_is_dropped_or_filled_is_said_and_rare_text_stays_home():
         "Filled 60 training cell(s) of 'size' with the mean. It is absent at 'b'.",
     ):
         assert said in notes
-    assert b"Name" not in bytes(pack(open_sites(frames)[0].summary()).tolist())
+    asked = TableAggregator("price").request("columns", {})
+    assert b"Name" not in bytes(TableClient(first).reply("columns", asked)["columns"].tolist())
 
 
 def test_skewed_amounts_become_logarithms():
@@ -114,7 +124,7 @@ def test_rows_are_held_out_by_time_and_by_group():
     first, second = (held_out(site.table, site.settings) for site in sites)
     assert first.tolist() == second[::-1].tolist()
     assert 0 < first.sum() == 3 * frame["buyer"][first].nunique() < 60
-    assert "buyer" not in sites[0].summary().columns
+    assert "buyer" not in sites[0].summaries[0]
 
 
 @pytest.mark.parametrize(
@@ -178,7 +188,7 @@ def test_numbers_with_words_for_blanks_stay_numbers_and_a_few_codes_do_not():
 @pytest.mark.parametrize("column", ["size", "price"])
 def test_a_site_in_other_units_is_pointed_out(column):
     frames = {"m": shop(0), "cm": shop(0).assign(**{column: 100 * shop(0)[column]})}
-    assert f"{column!r} is 100 times as large at 'cm' as at 'm'" in agreed(frames)[1]
+    assert f"{column!r} is about 100 times as large at 'cm' as at 'm'" in agreed(frames)[1]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ def test_the_app_on_loopback_clusters_the_nodes_files(tmp_path):
         for name, held in {"east": [0, 1], "north": [0, 2]}.items():
             rows = pd.DataFrame(random.normal(centres[held * 40]), columns=["a", "b"])
             rows.to_csv(tmp_path / f"{name}.csv", index=False)
-            services.start_supernode(name, f"client-id='{name}' data='{tmp_path / name}.csv'")
+            paths = f"data='{tmp_path / name}.csv' scores='{tmp_path / name}.json'"
+            services.start_supernode(name, f"client-id='{name}' {paths}")
         config = f"output='{tmp_path / 'out'}'"
         run = services.start("run", "flwr", "run", APP, "--stream", "-c", config)
         assert services.final_status(run) == "finished:completed", services.logs()
@@ -37,7 +38,8 @@ def test_the_app_on_loopback_clusters_the_nodes_files(tmp_path):
     found = tables.FusedTable.load(tmp_path / "out/model.safetensors")
     clusters = found.predict(pd.DataFrame(centres, columns=["a", "b"]))["prediction"]
     assert found.counts[clusters].tolist() == [2, 1, 1]
-    assert "north" in (tmp_path / "out/report.txt").read_text()
+    assert "all sites" in (tmp_path / "out/report.txt").read_text()
+    assert "north" in (tmp_path / "north.json").read_text()
 
 
 def test_the_apps_server_gives_what_fit_gives(tmp_path, monkeypatch):

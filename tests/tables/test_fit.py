@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,10 +8,11 @@ from sklearn.metrics import adjusted_rand_score
 
 from tests.tables.sites import NOISE, price, shop, shops
 from torch_spahm import tables
+from torch_spahm._column_moments import Moments
 from torch_spahm.cli._fit import predict
 from torch_spahm.errors import InputError
+from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
 from torch_spahm.tables._report import _verdict
-from torch_spahm.tables._summary import Moments
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +39,16 @@ def test_the_scores_are_those_of_the_held_out_rows(report):
     assert report.scores["fused"] == pytest.approx(np.sqrt((errors**2).mean()))
     assert report.scores["fused"] == pytest.approx(report.scores["pooled"], rel=0.2)
     assert report.scores["fused"] < report.scores["linear"]
+
+
+def test_a_checkpoint_of_version_2_resumes(tmp_path):
+    stored = Path(__file__).parents[1] / "stored/checkpoints-v2/table.safetensors"
+    shutil.copy(stored, tmp_path / "checkpoint.safetensors")
+    frames, server = list(shops().values()), tables.TableAggregator("price", max_inducing=6)
+    app = client_app(lambda c, _: tables.TableClient(frames[c.node_config["partition-id"]]))
+    result = simulate(SPAHMStrategy(aggregator=server, checkpoint_dir=tmp_path), app, 3)
+    assert min(result.train_metrics_clientapp) == 4
+    assert tables.Report.from_arrays(result.arrays).scores["fused"] < 2 * NOISE
 
 
 def test_predicting_says_what_is_missing(report):
@@ -87,7 +101,7 @@ def test_without_a_target_rows_are_clustered():
     ("gain", "said"), [(1, "helped."), (0.1, "did not clearly help"), (-1, "did not help")]
 )
 def test_the_verdict_allows_for_chance(gain, said):
-    assert _verdict([Moments(50, gain, 1.0)] * 2, 100).startswith(f"Federating {said}")
+    assert _verdict(Moments(100, gain, 1.0), 1, 1, 100).startswith(f"Federating {said}")
 
 
 @pytest.mark.slow

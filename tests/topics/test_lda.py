@@ -162,7 +162,7 @@ def test_a_late_client_is_told_which_words_are_left_out():
         (MODELS[0], [VOCABULARIES[0], {"sun": 3}], "Client 1: .*to the columns"),
         (MODELS[0], VOCABULARIES[0], "vocabularies: expected one for each of 2 models"),
         (LatentDirichletAllocation(), None, "Client 1: Expected a fitted"),
-        (np.ones((2, 8)), None, "Client 1: Expected a LatentDirichletAllocation"),
+        (np.ones((2, 8)), None, "Client 1: Expected an HDP or a LatentDirichletAllocation"),
         (model_of(np.full((2, 8), np.nan)), None, "Client 1: atoms: expected finite"),
     ],
 )

@@ -2,12 +2,14 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
 from torch_spahm._arrays import Arrays
 from torch_spahm._checks import require_count
+from torch_spahm._columns import NAMES, read_names, write_names
 from torch_spahm.families import Family
 from torch_spahm.fusion import Fusion, fuse
 from torch_spahm.prior import BetaBernoulli
@@ -29,6 +31,21 @@ def for_stage(name: str, stage: str) -> str:
     return name + stage.removeprefix(MATCH)
 
 
+def public(state: Arrays) -> dict[str, Tensor]:
+    """Leave out the entries that stay on the server."""
+    return {name: value for name, value in state.items() if not name.startswith("_")}
+
+
+class MatcherOptions(TypedDict, total=False):
+    """The arguments of `torch_spahm.fuse` that every aggregator takes."""
+
+    family: Family | None
+    prior: BetaBernoulli | None
+    seed: int
+    device: torch.device | str | None
+    num_atoms: int | None
+
+
 @dataclass(frozen=True)
 class Aggregate:
     """The outcome of one round.
@@ -45,7 +62,9 @@ class Aggregate:
 
 
 class Aggregator:
-    """Matches plain sets of atoms in every round. Subclass it for another kind of model.
+    """Matches plain sets of atoms in every round. Its methods are all that a transport calls.
+
+    For another kind of model, write a `Program`, or override these methods.
 
     An aggregator holds settings only. All that changes between rounds is in the state, which
     starts empty, so that a run can be checkpointed and resumed by storing tensors. A checkpoint
@@ -115,7 +134,7 @@ class Aggregator:
 
     def result(self, state: Arrays) -> Arrays:
         """Choose what the clients are sent to use and evaluate."""
-        return {name: value for name, value in state.items() if not name.startswith("_")}
+        return public(state)
 
     def check(self, stage: str, state: Arrays, reply: Arrays) -> None:
         """Raise `InputError` if `aggregate` cannot use this reply.
@@ -131,7 +150,7 @@ class Aggregator:
         """
         if is_match(stage):
             return ()
-        return tuple(sorted((name, tuple(value.shape)) for name, value in reply.items()))
+        return tuple(sorted((k, tuple(v.shape)) for k, v in reply.items() if k != NAMES))
 
     def aggregate(self, stage: str, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
         """Combine the sound replies, leaving `state` and `replies` as they are.
@@ -141,6 +160,7 @@ class Aggregator:
         """
         fusion = self._fuse_atoms([reply["atoms"] for reply in replies])
         fused = {for_stage("atoms", stage): fusion.atoms, for_stage("counts", stage): fusion.counts}
+        fused |= {for_stage(k, stage): v for k, v in write_names(read_names(*replies)).items()}
         return Aggregate(fused if stage == MATCH else {**state, **fused}, fusion.assignments)
 
     def reorder(self, state: Arrays, order: Tensor) -> Arrays | None:
@@ -149,9 +169,9 @@ class Aggregator:
         It lets atoms keep their order from one `MATCH` to the next. A subclass that keeps more
         state must override it to the same end; its atoms keep their identities either way.
         """
-        if not state.keys() <= {"atoms", "counts"}:
+        if not state.keys() <= {"atoms", "counts", NAMES}:
             return None
-        return {name: value[order.to(value.device)] for name, value in state.items()}
+        return {k: v if k == NAMES else v[order.to(v.device)] for k, v in state.items()}
 
     def _fuse_atoms(self, atoms: Sequence[Tensor], default_family: Family | None = None) -> Fusion:
         family = self.family or default_family

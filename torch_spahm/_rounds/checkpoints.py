@@ -14,19 +14,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_spahm._rounds.aggregator import MATCH, Aggregator
+from torch_spahm._rounds import migrations
+from torch_spahm._rounds.aggregator import Aggregator
+from torch_spahm._rounds.program import SKIPPED, Program
+from torch_spahm._rounds.stages import as_loops
 from torch_spahm._rounds.state import Match, State, Upload, in_order
 from torch_spahm._storage import read_tensors, write_tensors
 from torch_spahm.errors import FormatError
 
 _KIND = "checkpoint"
-_VERSION = 2
+_VERSION = 3
 _LONGEST_SETTING = 120
+_SETS = ("clients", "absent", "failed", "played")
 
 
 def save(state: State, path: Path, aggregator: Aggregator) -> None:
-    """Store all but the pending uploads, which a resumed run asks for again."""
-    tensors = {f"state/{name}": value for name, value in state.arrays.items()}
+    """Store all but the pending uploads and the marks on skipped stages, which are tried again."""
+    tensors = {f"state/{k}": v for k, v in state.arrays.items() if not k.startswith(SKIPPED)}
     matches = []
     for place, match in enumerate(state.matches):
         tensors[f"{place}-server/atom_ids"], entries = match.atom_ids, []
@@ -41,8 +45,8 @@ def save(state: State, path: Path, aggregator: Aggregator) -> None:
         "settings": _settings(aggregator),
         "round": state.server_round,
         "matches": matches,
-        "clients": sorted(state.clients, key=in_order),
-        "absent": sorted(state.absent, key=in_order),
+        **{name: sorted(getattr(state, name), key=in_order) for name in _SETS},
+        "summed": {name: sorted(clients, key=in_order) for name, clients in state.summed.items()},
         "aggregated": state.num_aggregated,
         "retries": state.num_retries,
     }
@@ -57,11 +61,21 @@ def load(path: Path, aggregator: Aggregator) -> State:
         group, _, name = key.partition("/")
         groups[group][name] = value
     try:
-        fields = _from_version_1(fields) if version == 1 else fields
-        matches = tuple(_read_match(about, groups) for about in fields["matches"])
-        clients, absent = frozenset(fields["clients"]), frozenset(fields["absent"])
-        counts = fields["aggregated"], fields["retries"]
-        state = State(fields["round"], groups["state"], matches, clients, *counts, absent)
+        if version < 2:
+            fields = migrations.fields_from_version_1(fields)
+        if version < 3:
+            fields = migrations.fields_from_version_2(fields)
+        if version < 3 and isinstance(aggregator, Program):
+            groups["state"] |= migrations.progress_from_version_2(groups["state"], fields)
+        state = State(
+            fields["round"],
+            groups["state"],
+            tuple(_read_match(about, groups) for about in fields["matches"]),
+            num_aggregated=fields["aggregated"],
+            num_retries=fields["retries"],
+            summed={name: frozenset(clients) for name, clients in fields["summed"].items()},
+            **{name: frozenset(fields[name]) for name in _SETS},  # type: ignore[arg-type]
+        )
         written_by, stored = fields["aggregator"], fields["settings"]
     except (KeyError, TypeError) as error:
         raise FormatError(f"{path} is damaged: it lacks part of a checkpoint.") from error
@@ -80,14 +94,6 @@ def load(path: Path, aggregator: Aggregator) -> State:
     return state
 
 
-def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 has one match, described in the top level, and no settings."""
-    matches = [{**fields, "prefix": "", "stage": MATCH}] if fields["uploads"] else []
-    clients = [entry["owner"] for entry in fields["uploads"]]
-    added = {"matches": matches, "clients": clients, "absent": [], "settings": {}}
-    return fields | added | {"aggregated": fields["round"], "retries": 0}
-
-
 def _read_match(about: dict[str, Any], groups: Mapping[str, dict[str, Tensor]]) -> Match:
     prefix, uploads = about["prefix"], {}
     for index, entry in enumerate(about["uploads"]):
@@ -100,7 +106,10 @@ def _settings(aggregator: Aggregator) -> dict[str, Any]:
     """Describe the constructor's arguments. A run may go on elsewhere, so not the device."""
     constructors = [vars(base).get("__init__") for base in type(aggregator).__mro__[:-1]]
     names = {name for f in filter(None, constructors) for name in inspect.signature(f).parameters}
-    settings = {}
+    settings: dict[str, Any] = {}
+    if type(aggregator) is Program:  # a subclass's stages follow from its other settings
+        loops = as_loops(aggregator._program)
+        settings["stages"] = [[*(s.name for s in loop.stages), loop.at_most] for loop in loops]
     for attribute, value in vars(aggregator).items():
         if (name := attribute.lstrip("_")) in names - {"device"}:
             text = json.dumps(value, default=_as_json, skipkeys=True)

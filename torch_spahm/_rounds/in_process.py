@@ -13,6 +13,7 @@ from torch_spahm._rounds.client import ROUND, STAGE, Client, Shared
 from torch_spahm._rounds.play import Rules, play
 from torch_spahm._rounds.result import Outcome
 from torch_spahm._rounds.screening import blame
+from torch_spahm._rounds.site import answer
 from torch_spahm._rounds.state import ClientId, State, Upload
 from torch_spahm.errors import ConvergenceWarning, InputError
 
@@ -35,7 +36,7 @@ def run_rounds(aggregator: Aggregator, clients: Iterable[Client]) -> Outcome:
                 f"Client {index}: expected an object with reply(stage, shared), got "
                 f"{type(client).__name__}. Wrap each model in its client, such as GPClient(model)."
             )
-    state, played = State(), set()
+    state = State()
     memories: list[Arrays] = [{} for _ in clients]
     with torch.inference_mode(False):  # a search for hyperparameters needs gradients
         for current in range(1, aggregator.num_rounds + 1):
@@ -48,14 +49,13 @@ def run_rounds(aggregator: Aggregator, clients: Iterable[Client]) -> Outcome:
                 config = {**rounds, ROUND: current, STAGE: stage}
                 shared = Shared(_copies(request | own), config, memories[index])
                 with naming(index):
-                    uploads[index] = Upload(_copies(client.reply(stage, shared)), current)
+                    uploads[index] = Upload(_copies(answer(client, stage, shared)), current)
                     memories[index] = _copies(shared.memory, "cpu")
             state, _ = play(aggregator, state, uploads, Rules(strict=True))
-            played.add(stage)
-    if (stage := aggregator.next_stage(state.arrays)) not in {None, *played}:
-        message = f"The run ended before stage {stage!r}: raise the aggregator's num_rounds."
+    if (outcome := state.outcome(aggregator)).skipped:
+        message = f"The run ended before stage {outcome.skipped[0]!r}: raise its num_rounds."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    return state.outcome(aggregator.result(state.arrays))
+    return outcome
 
 
 def make_clients(make: Callable[..., Client], models: Iterable[Any], **each: Any) -> list[Client]:
@@ -91,6 +91,4 @@ def naming(client: int) -> Iterator[None]:
 
 def _copies(arrays: Mapping[str, Any], device: str | None = None) -> Arrays:
     """Copy, as a transport would, so that neither side can change the other's tensors."""
-    if not isinstance(arrays, Mapping):
-        raise InputError(f"expected arrays by name, got {type(arrays).__name__}.")
     return {k: v.detach().to(device, copy=True) for k, v in as_tensors(arrays).items()}

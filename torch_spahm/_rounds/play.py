@@ -9,6 +9,7 @@ import torch
 from torch_spahm._arrays import Arrays
 from torch_spahm._rounds.aggregator import MATCH, Aggregator, for_stage, is_match
 from torch_spahm._rounds.identities import find_predecessors
+from torch_spahm._rounds.program import Program, due_sum
 from torch_spahm._rounds.screening import Screening, commonest
 from torch_spahm._rounds.state import ClientId, Match, State, Upload, in_order
 
@@ -55,6 +56,7 @@ def play(
 
     A sum over some of the clients would silently stand for all. So, unless the stage may be
     sampled, the uploads wait in the state while the missing clients are asked again.
+    A `Sum` that still lacks a client of its earlier totals ends there.
 
     Args:
         failed: The clients that were asked, and sent nothing that could be read.
@@ -68,18 +70,27 @@ def play(
     screening.run(rules.max_ratio)
     accepted, rejected = screening.accepted, screening.rejected
 
-    missing: Set[ClientId] = frozenset()
-    if (accepted or state.clients) and not aggregator.may_sample(stage):
+    due = due_sum(aggregator, state.arrays)
+    members = state.summed.get(due.subject) if due else None
+    needed: Set[ClientId] = frozenset()
+    if members is not None:
+        needed, accepted = members, screening.keep(members)
+    elif (accepted or state.clients) and not aggregator.may_sample(stage):
         newcomers = {*failed, *rejected, *state.awaited} if rules.await_newcomers else set()
-        missing = newcomers.union(state.clients).difference(superseded, state.absent, accepted)
-    state = replace(state, server_round=state.server_round + 1)
+        needed = newcomers.union(state.clients).difference(superseded)
+    missing = needed - state.absent - accepted.keys()
+    failed = {*state.failed, *failed, *rejected}.difference(superseded)
+    state = replace(state, server_round=state.server_round + 1, failed=failed)
     if missing and state.attempts < rules.max_retries:
         state = replace(state, attempts=state.attempts + 1, num_retries=state.num_retries + 1)
-        return replace(state, pending=accepted, awaited=missing), RoundInfo(
-            False, rejected, missing
-        )
+        state = replace(state, pending=accepted, awaited=missing)
+        return state, RoundInfo(False, rejected, missing)
     absent = {*state.absent, *missing} - accepted.keys() if accepted else state.absent
-    state = replace(state, pending={}, awaited=frozenset(), attempts=0, absent=absent)
+    state = replace(state, pending={}, awaited=frozenset(), attempts=0, absent=absent - superseded)
+    if due and members and accepted and (missing := members - accepted.keys()):
+        assert isinstance(aggregator, Program)
+        state = replace(state, arrays=aggregator._skip(due, state.arrays))
+        return state, RoundInfo(False, rejected, missing)
 
     while len(accepted) >= rules.min_replies:
         try:
@@ -87,12 +98,14 @@ def play(
         except Exception as error:
             if rules.strict:
                 raise
-            culprits = screening.find_culprits()
+            culprits = {} if due else screening.find_culprits()
             for client, fault in culprits.items():
                 screening.reject(client, fault)
             if not (culprits and accepted):  # no client stands out, so the fault may be ours
                 return state, RoundInfo(False, rejected, missing, error)
         else:
+            if due:
+                updated = replace(updated, summed={**state.summed, due.subject: updated.clients})
             return updated, RoundInfo(True, rejected, missing)
     return state, RoundInfo(False, rejected, missing)
 
@@ -148,7 +161,7 @@ def _aggregate(
         matches = (*(other for other in matches if other is not earlier), match)
     done = state.num_aggregated + 1
     state = replace(state, arrays=arrays, matches=matches, num_aggregated=done)
-    return replace(state, clients=frozenset(clients))
+    return replace(state, clients=frozenset(clients), played={*state.played, stage})
 
 
 def _revised(old: Upload | None, new: Upload) -> Upload:

@@ -13,6 +13,8 @@ from torch_spahm._rounds.aggregator import MATCH
 from torch_spahm._storage import PathLike, read_tensors, write_tensors
 from torch_spahm.errors import InputError
 
+_LISTS = ("clients", "lost", "skipped")
+
 
 class Outcome(dict[str, Tensor]):
     """The tensors that the clients are sent in the end, and what only the server knows of them.
@@ -25,13 +27,21 @@ class Outcome(dict[str, Tensor]):
         assignments: For each of `clients`, the fused rows, (L_j,), of its atoms in the stage
             ``"match"``, or else in the last match. It is empty for a client that missed that.
         matches: Such a list for each matching stage, by the stage's name.
+        lost: The clients that failed and are not in the result, or that stopped answering.
+        skipped: The stages that were cut short or never reached.
     """
 
     def __init__(
-        self, arrays: Arrays, clients: Sequence[str], matches: Mapping[str, Sequence[Tensor]]
+        self,
+        arrays: Arrays,
+        clients: Sequence[str],
+        matches: Mapping[str, Sequence[Tensor]],
+        lost: Sequence[str] = (),
+        skipped: Sequence[str] = (),
     ) -> None:
         super().__init__(arrays)
         self.clients, self.matches = list(clients), dict(matches)
+        self.lost, self.skipped = list(lost), list(skipped)
         self.assignments = list(matches.get(MATCH, [(), *matches.values()][-1]))
 
 
@@ -44,12 +54,16 @@ class Fused:
         assignments: One (L_j,) int64 array for each of `clients`: the fused atom that each of its
             own became, or -1 for one that was not kept.
         matches: Such a list for each matching stage, as tensors, by the stage's name.
+        lost: The clients that the run lost, as in `Outcome`.
+        skipped: The stages that it cut short or never reached.
     """
 
     counts: Any
     assignments: Sequence[Any] = ()
     clients: Sequence[str] = ()
     matches: Mapping[str, Sequence[Tensor]] = MappingProxyType({})
+    lost: Sequence[str] = ()
+    skipped: Sequence[str] = ()
 
     _KIND: ClassVar[str] = "fused"
     _VERSION: ClassVar[int] = 1
@@ -69,31 +83,23 @@ class Fused:
         """Build the model from its aggregator's result: tensors, or Flower's `ArrayRecord`."""
         fused = cls._read(as_tensors(arrays), **options)
         matches = {MATCH: assignments} if len(assignments) else getattr(arrays, "matches", {})
-        known = Outcome({}, getattr(arrays, "clients", ()), matches)
-        in_numpy = isinstance(fused.counts, np.ndarray)
-        vars(fused).update(  # some kinds are frozen
-            assignments=[
-                rows.numpy(force=True) if in_numpy else rows for rows in known.assignments
-            ],
-            clients=known.clients,
-            matches=known.matches,
-        )
+        known = Outcome({}, matches=matches, **{k: getattr(arrays, k, ()) for k in _LISTS})
+        if isinstance(fused.counts, np.ndarray):
+            known.assignments = [rows.numpy(force=True) for rows in known.assignments]  # type: ignore[misc]
+        vars(fused).update(vars(known))  # some kinds are frozen
         return fused
 
     def to_arrays(self) -> Outcome:
         """Return what `from_arrays` builds this model from."""
         matches = self.matches or {MATCH: [*map(torch.as_tensor, self.assignments)]}
-        return Outcome(self._write(), self.clients, matches)
+        return Outcome(self._write(), self.clients, matches, self.lost, self.skipped)
 
     def save(self, path: PathLike) -> None:
         """Write one versioned safetensors file, atomically."""
         arrays = self.to_arrays()
         matches = {stage: [r.tolist() for r in rows] for stage, rows in arrays.matches.items()}
-        fields = {
-            "assignments": matches.pop(MATCH, []),
-            "matches": matches,
-            "clients": self.clients,
-        }
+        fields = {"assignments": matches.pop(MATCH, []), "matches": matches}
+        fields |= {name: getattr(self, name) for name in _LISTS}
         write_tensors(path, self._KIND, self._version(), arrays, fields)
 
     @classmethod
@@ -106,7 +112,8 @@ class Fused:
         _, tensors, fields = read_tensors(path, cls._KIND, cls._VERSION)
         listed = {MATCH: fields.get("assignments"), **fields.get("matches", {})}.items()
         matches = {k: [torch.tensor(own, dtype=torch.int64) for own in v] for k, v in listed if v}
-        return cls.from_arrays(Outcome(tensors, fields.get("clients", ()), matches), **options)
+        known = Outcome(tensors, matches=matches, **{k: fields.get(k, ()) for k in _LISTS})
+        return cls.from_arrays(known, **options)
 
     @classmethod
     def _read(cls, arrays: Arrays, **options: Any) -> Self:

@@ -3,13 +3,14 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
 from torch_spahm._arrays import Arrays
 from torch_spahm._checks import require_shapes
+from torch_spahm._columns import read_names
 from torch_spahm._rounds.aggregator import Aggregator, is_match
 from torch_spahm._rounds.state import ClientId, Match, Upload
 from torch_spahm.errors import InputError
@@ -41,6 +42,7 @@ class Screening:
         steps = [self._check_atoms, self._check_layouts]
         for step in reversed(steps) if self.strict else steps:
             step()
+        self._check_columns()
         if is_match(self.earlier.stage) and max_ratio < math.inf:
             self._check_magnitudes(max_ratio)
 
@@ -49,6 +51,11 @@ class Screening:
             raise blame(client, InputError(fault) if isinstance(fault, str) else fault)
         del self.accepted[client]
         self.rejected[client] = _describe(fault)
+
+    def keep(self, clients: Set[ClientId]) -> dict[ClientId, Upload]:
+        """Pass over the uploads of all but these clients, which is no fault of theirs."""
+        self.accepted = {c: upload for c, upload in self.accepted.items() if c in clients}
+        return self.accepted
 
     def find_culprits(self) -> dict[ClientId, Exception]:
         """Say whose uploads make the aggregation fail though they passed every check.
@@ -92,6 +99,18 @@ class Screening:
                 self.reject(client, error)
         settled = self.aggregator.layout(stage, example) if example else None
         self._hold_to(commonest(layouts.values()) if settled is None else settled, layouts, "")
+
+    def _check_columns(self) -> None:
+        """Refuse other columns. Aligned here, the result would come back in the wrong order."""
+        named = {}
+        for client, upload in list(self.accepted.items()):
+            try:
+                if names := read_names(upload.arrays):
+                    named[client] = str(names)
+            except InputError as error:
+                self.reject(client, error)
+        known = read_names(*(upload.arrays for upload in self.earlier.uploads.values()))
+        self._hold_to(str(known) if known else commonest(named.values()), named, "the columns ")
 
     def _check_atoms(self) -> None:
         if not is_match(self.earlier.stage):

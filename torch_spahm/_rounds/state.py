@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from torch_spahm._arrays import Arrays
-from torch_spahm._rounds.aggregator import for_stage
+from torch_spahm._rounds.aggregator import Aggregator, for_stage
 from torch_spahm._rounds.client import UPLOAD_ROUND
+from torch_spahm._rounds.program import Program
 from torch_spahm._rounds.result import Outcome
 
 ClientId = str | int
@@ -74,6 +75,9 @@ class State:
         num_aggregated: How many rounds have moved the result on.
         num_retries: How many rounds have ended by waiting for a client.
         absent: The clients that are no longer waited for.
+        failed: Those that have ever failed to answer.
+        played: The stages that have been aggregated.
+        summed: By a `Sum`'s subject, the clients that its totals are over.
         pending: The uploads that are waiting for the other clients'.
         awaited: Those other clients.
         attempts: How many rounds they have been waited for.
@@ -86,6 +90,9 @@ class State:
     num_aggregated: int = 0
     num_retries: int = 0
     absent: Set[ClientId] = frozenset()
+    failed: Set[ClientId] = frozenset()
+    played: Set[str] = frozenset()
+    summed: Mapping[str, Set[ClientId]] = field(default_factory=dict)
     pending: Mapping[ClientId, Upload] = field(default_factory=dict)
     awaited: Set[ClientId] = frozenset()
     attempts: int = 0
@@ -104,13 +111,19 @@ class State:
                 config[for_stage(UPLOAD_ROUND, stage)] = match.uploads[name].server_round
         return arrays, config
 
-    def outcome(self, result: Arrays) -> Outcome:
+    def outcome(self, aggregator: Aggregator) -> Outcome:
         clients, nothing = sorted(self.clients, key=in_order), Upload({}, 0)
         matches = {
             stage: [match.uploads.get(client, nothing).assignment for client in clients]
             for stage, match in self._latest().items()
         }
-        return Outcome(self.with_ids(result), [*map(str, clients)], matches)
+        lost = sorted({*self.absent, *self.failed - self.clients}, key=in_order)
+        stage = aggregator.next_stage(self.arrays)
+        skipped = [stage] if stage is not None and stage not in self.played else []
+        if isinstance(aggregator, Program):
+            skipped = aggregator._unfinished(self.arrays)
+        result = self.with_ids(aggregator.result(self.arrays))
+        return Outcome(result, [*map(str, clients)], matches, [*map(str, lost)], skipped)
 
     def _latest(self) -> dict[str, Match]:
         return {match.stage: match for match in self.matches}

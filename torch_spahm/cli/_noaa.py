@@ -62,9 +62,9 @@ def noaa(
     max_inducing: Annotated[
         int, Option(min=1, metavar="N", help="The most fused points; the most informative stay.")
     ] = 300,
-    learning_steps: Annotated[
+    refinement_rounds: Annotated[
         int | None,
-        Option(min=0, metavar="N", help="Learn by N gradient steps, of two rounds each, instead."),
+        Option(min=0, metavar="N", help="Rounds of refinement before the exact sums."),
     ] = None,
     split: Annotated[
         Literal["rows", "stations", "future"],
@@ -105,7 +105,7 @@ def noaa(
         lag=lag,
         engine=engine,
         max_inducing=max_inducing,
-        learning_steps=learning_steps,
+        refinement_rounds=refinement_rounds,
         split=split,
         min_rows=min_rows,
         fine_points=fine_points,

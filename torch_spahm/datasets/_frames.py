@@ -37,9 +37,10 @@ def as_delimited(packed: IO[bytes], name: str) -> IO[bytes]:
     from python_calamine import CalamineError
 
     try:
-        sheets = pd.read_excel(
-            file, None, header=None, dtype=object, na_filter=False, engine="calamine"
-        )
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # at pandas
+            sheets = pd.read_excel(
+                file, None, header=None, dtype=object, na_filter=False, engine="calamine"
+            )
     except (CalamineError, ValueError, zipfile.BadZipFile) as error:
         raise FormatError(
             f"{name} is a damaged workbook, or a zip file to unpack ({error})."

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from torch_spahm._rounds.in_process import make_clients, run_rounds
+from torch_spahm.aggregation import Site
 from torch_spahm.errors import InputError
 from torch_spahm.gp._aggregator import GPAggregator
-from torch_spahm.gp._client import FusedClient, GPClient
-from torch_spahm.gp._fused import FusedGP
+from torch_spahm.gp._client import GPClient, every_stage
+from torch_spahm.gp._result.fused import FusedGP
 
 
 def fuse_models(
@@ -51,11 +52,11 @@ def fuse_models(
     return FusedGP.from_arrays(run_rounds(aggregator, clients), like=models[0])
 
 
-def _client(model: Any, likelihood: Any, rows: Any) -> GPClient | FusedClient:
+def _client(model: Any, likelihood: Any, rows: Any) -> Site:
     if isinstance(model, FusedGP):
         if rows is not None:
             raise InputError("data: expected None for a FusedGP, which holds its evidence already.")
-        return FusedClient(model)
+        return Site(every_stage(), model)
     if rows is not None and not (isinstance(rows, tuple | list) and len(rows) == 2):
         raise InputError(f"data: expected a pair (x, y), got {type(rows).__name__}.")
     return GPClient(model, *(rows or ()), likelihood=likelihood)

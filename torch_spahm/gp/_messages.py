@@ -1,5 +1,6 @@
 """The arrays that clients and the server exchange, and the checks on those from clients."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,22 +10,21 @@ from torch import Tensor
 from torch_spahm._checks import require_shapes
 from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import InputError
-from torch_spahm.gp._factors import Factor
-from torch_spahm.gp._linalg import diagonal, pack_lower, packed_size, unpack_lower
-from torch_spahm.gp._prior import Prior
-from torch_spahm.gp._sums import Sums
+from torch_spahm.gp._maths.factors import Factor
+from torch_spahm.gp._maths.linalg import diagonal, pack_lower, packed_size, unpack_lower
+from torch_spahm.gp._maths.prior import Prior, decode
+from torch_spahm.gp._maths.sums import Sums
 
-MODES = ("paper", "posterior", "exact", "personal", "refine", "fine")
-EXACT_MODES = ("exact", "personal", "fine")
-"""Those whose shared model ends with exact sums over the rows."""
+MAX_POINTS = 8192
+"""The most fused points of one latent function. A round's sums grow as their square."""
 
-SUMS = "sums"
-GRADIENT = "gradient"
 REFINE = "refine"
 NARROW = "narrow/"
 
 _INTEGERS = ("blueprint", "counts", "feature_names", "likelihood")
+_BYTES = (torch.uint8, torch.bool)
 _ROUNDING = 1e-8
+_RESOLUTION = 1e-12  # far below one row's precision
 
 
 class Layout(NamedTuple):
@@ -32,6 +32,15 @@ class Layout(NamedTuple):
 
     width: int
     tasks: tuple[int, ...]
+
+    @classmethod
+    def of(cls, arrays: Arrays) -> "Layout":
+        blueprint = decode(arrays["blueprint"])
+        return cls(blueprint["width"], tuple(blueprint["tasks"]))
+
+    @property
+    def max_points(self) -> int:
+        return int(MAX_POINTS / math.prod(self.tasks) ** 0.5)
 
     @property
     def atom_width(self) -> int:
@@ -50,7 +59,9 @@ class Layout(NamedTuple):
 def on_device(arrays: Arrays, device: torch.device | str | None) -> dict[str, Tensor]:
     """Move arrays, as float64. Text and counts stay integers."""
     return {
-        name: value.to(device, None if name in _INTEGERS else torch.float64).contiguous()
+        name: value.to(
+            device, None if name in _INTEGERS or value.dtype in _BYTES else torch.float64
+        ).contiguous()
         for name, value in arrays.items()
     }
 
@@ -68,7 +79,7 @@ def write_limits(limits: Tensor, hyperparameters: Tensor) -> dict[str, Tensor]:
 
 
 def read_limits(reply: Arrays) -> Tensor:
-    """A client that sends none has no constraints."""
+    """A fused GP sends none, as it has no constraints."""
     own = reply["hyperparameters"]
     return own + reply.get("limits", own.new_tensor([[-torch.inf], [torch.inf]]).atan()).tan()
 
@@ -123,14 +134,14 @@ def check_sums(reply: Arrays, layout: Layout, size: int) -> None:
     require_shapes(
         reply, {name: (*layout.tasks, *shape) for name, shape in shapes.items()} | {"num_rows": ()}
     )
-    sums = read_sums(reply)
-    if sums.num_rows < 1 or sums.num_rows != sums.num_rows.round():
+    sums = read_sums(on_device(reply, None))
+    if sums.num_rows < 0 or sums.num_rows != sums.num_rows.round():
         raise InputError(f"num_rows: expected a number of rows, got {float(sums.num_rows)}")
     # Sums of real rows make [[gram, projection], [projectionᵀ, misfit]] positive semi-definite.
     top = torch.cat([sums.gram, sums.projection[..., None]], dim=-1)
     bottom = torch.cat([sums.projection, sums.misfit[..., None]], dim=-1)
     moments = torch.cat([top, bottom[..., None, :]], dim=-2)
-    slack = _ROUNDING * diagonal(moments).abs().sum(-1, keepdim=True) + 1e-300
+    slack = _ROUNDING * diagonal(moments).abs().sum(-1, keepdim=True) + _RESOLUTION
     diagonal(moments).add_(slack)
     if torch.linalg.cholesky_ex(moments).info.any():
         raise InputError("gram, projection and misfit: expected a positive semi-definite matrix")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm._checks import as_array, convert_array, require_real
+from torch_spahm._columns import by_name, column_names
 from torch_spahm.errors import InputError
 
 
@@ -26,12 +27,6 @@ def as_numbers(values: Any, name: str) -> Tensor:
     return tensor.double()
 
 
-def column_names(values: Any) -> list[str] | None:
-    """Return a data frame's column names. As in scikit-learn, they count only if all are text."""
-    names = list(getattr(values, "columns", ()))
-    return names if names and all(isinstance(name, str) for name in names) else None
-
-
 def as_inputs(
     values: Any, name: str, width: int | None = None, columns: Sequence[str] | None = None
 ) -> Tensor:
@@ -39,12 +34,7 @@ def as_inputs(
 
     If `columns` are given, a data frame's are picked by name.
     """
-    found = column_names(values)
-    if columns and found and found != list(columns):
-        if any(found.count(column) != 1 for column in columns):
-            raise InputError(f"{name}: expected the columns {list(columns)}, got {found}.")
-        values = values[list(columns)]
-    x = as_numbers(values, name)
+    x = as_numbers(by_name(values, columns, name), name)
     given = tuple(x.shape)
     if x.ndim == 1:
         x = x[:, None]

@@ -1,59 +1,49 @@
-"""The server's half."""
+"""The one stage of fusing HMMs, and the server's settings."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from numbers import Real
+from typing import Unpack
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torch_spahm.aggregation import Aggregate, Aggregator, Arrays
+from torch_spahm._rounds.aggregator import MatcherOptions
+from torch_spahm.aggregation import Aggregate, Arrays, Match, Program, Repeat
 from torch_spahm.errors import InputError
-from torch_spahm.families import Family
 from torch_spahm.hmm._counts import match_counts
 from torch_spahm.hmm._matching import match_states
 from torch_spahm.hmm._parameters import Parameters, pool
-from torch_spahm.prior import BetaBernoulli
 
 
-class HMMAggregator(Aggregator):
+class HMMAggregator(Program):
     """Fuses HMMs in one round, for `SPAHMStrategy`. Its clients are `HMMClient`s.
 
     Args:
         max_frames: The most frames that a state counts as in the matching, though not in the
             pooling. Lower it to match states that differ more. By default it is learned.
-        family: For the matcher, which then sees only each state's mean frame, after the mean of
-            the frame before if emissions are autoregressive. By default it sees whole emissions.
-        prior: For the matcher.
-        seed: For the matcher.
-        num_atoms: How many fused states. By default it is learned.
-        device: Where a given `family` builds its costs. All else is computed on the CPU.
+        **options: `Aggregator`'s, for the matcher. By default it sees whole emissions, on the CPU.
+            A given family sees only each state's mean frame, after the mean of the frame before if
+            emissions are autoregressive, and builds its costs on `device`.
     """
 
     def __init__(
-        self,
-        *,
-        max_frames: float | None = None,
-        family: Family | None = None,
-        prior: BetaBernoulli | None = None,
-        seed: int = 0,
-        device: torch.device | str | None = None,
-        num_atoms: int | None = None,
+        self, *, max_frames: float | None = None, **options: Unpack[MatcherOptions]
     ) -> None:
-        super().__init__(family=family, prior=prior, seed=seed, device=device, num_atoms=num_atoms)
+        match = Match(
+            upload=lambda model, shared: model.write(),
+            check=lambda state, reply: Parameters.read(reply),
+            layout=lambda reply: Parameters.read(reply).kind,
+            combine=self._combine,
+        )
+        super().__init__([Repeat([match])], **options)
         if max_frames is not None and not (isinstance(max_frames, Real) and max_frames >= 1):
             raise InputError(f"max_frames: expected a number of at least 1, got {max_frames!r}.")
-        if max_frames is not None and family is not None:
+        if max_frames is not None and self.family is not None:
             raise InputError("Expected max_frames or family, got both: a family sees no frames.")
         self.max_frames = max_frames
 
-    def check(self, stage: str, state: Arrays, reply: Arrays) -> None:
-        Parameters.read(reply)
-
-    def layout(self, stage: str, reply: Arrays) -> Hashable:
-        return Parameters.read(reply).kind
-
-    def aggregate(self, stage: str, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
+    def _combine(self, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
         models = [Parameters.read(reply) for reply in replies]
         try:
             assignments = self._match(models)
@@ -68,7 +58,7 @@ class HMMAggregator(Aggregator):
 
     def reorder(self, state: Arrays, order: Tensor) -> Arrays:
         reordered = Parameters.read(state).reordered(order.numpy())
-        return reordered.write() | {"counts": state["counts"][order]}
+        return {**state, **reordered.write(), "counts": state["counts"][order]}
 
     def _match(self, models: list[Parameters]) -> list[Tensor]:
         if self.family is None and models[0].counted:

@@ -1,19 +1,20 @@
-"""The client's half."""
+"""A site's fitted HMM."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from torch_spahm.aggregation import MATCH, Arrays
+from torch_spahm.aggregation import Arrays, Site
 from torch_spahm.errors import InputError
+from torch_spahm.hmm._aggregator import HMMAggregator
 from torch_spahm.hmm._counts import count_moments
 from torch_spahm.hmm._fused import FusedHMM
 from torch_spahm.hmm._hmmlearn import from_hmmlearn, is_hmmlearn
 from torch_spahm.hmm._model import HMM
 
 
-class HMMClient:
+class HMMClient(Site):
     """Answers an `HMMAggregator` for one fitted model, which it never changes.
 
     Args:
@@ -25,27 +26,19 @@ class HMMClient:
     def __init__(self, model: Any, sequences: Any = None) -> None:
         self._is_hmmlearn = is_hmmlearn(model)
         if self._is_hmmlearn:
-            self._parameters = from_hmmlearn(model, sequences)
+            parameters = from_hmmlearn(model, sequences)
         elif not isinstance(model, HMM):
             raise InputError(
-                f"expected an HMM or an hmmlearn GaussianHMM, got {type(model).__name__}. "
-                "Its PoissonHMM, CategoricalHMM and variational models can be fused too."
+                "expected an HMM, or hmmlearn's Gaussian, Poisson or categorical one; "
+                f"got {type(model).__name__}."
             )
         elif sequences is not None:
             raise InputError(
                 "expected no sequences with an HMM, which knows its own counts. Pass None for it."
             )
         else:
-            self._parameters = model._parameters
-
-    def reply(self, stage: str, shared: Arrays) -> Arrays:
-        """Answer the server's request for `stage`."""
-        if stage != MATCH:
-            raise InputError(
-                f"Expected the stage {MATCH!r}, got {stage!r}. "
-                "Give the server's strategy aggregator=HMMAggregator()."
-            )
-        return self._parameters.write()
+            parameters = model._parameters
+        super().__init__(HMMAggregator()._program, parameters)
 
     def predictor(self, result: Arrays) -> Any:
         """Build the fused model from the server's result: hmmlearn's, if this client's is."""
@@ -55,10 +48,10 @@ class HMMClient:
 
 def use_one_alphabet(clients: list[HMMClient]) -> None:
     """Give each categorical model the last symbols too, which hmmlearn omits if it saw none."""
-    categorical = [each for each in clients if each._parameters.emission == "categorical"]
-    size = max((each._parameters.width for each in categorical), default=0)
+    categorical = [each for each in clients if each._data.emission == "categorical"]
+    size = max((each._data.width for each in categorical), default=0)
     for client in categorical:
-        own = client._parameters
+        own = client._data
         means = np.pad(own.moments.means, [(0, 0), (0, size - own.width)])
         moments = count_moments(own.moments.counts, means)
-        client._parameters = replace(own, moments=moments, width=size)
+        client._data = replace(own, moments=moments, width=size)

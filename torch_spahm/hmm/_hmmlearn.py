@@ -47,11 +47,11 @@ def from_hmmlearn(model: Any, sequences: Any = None) -> Parameters:
     transitions = np.vstack([model.transmat_, model.startprob_]).astype(np.float64)
     # hmmlearn leaves a row of zeros for a state that it never saw left.
     transitions[transitions.sum(1) == 0] = 1 / len(means)
-    width = means.shape[1]
+    width, names = means.shape[1], None
     if sequences is None:
         frames, num_sequences = _NOMINAL_FRAMES * _occupancy(transitions), 1
     else:
-        each = as_sequences(sequences, 1 if counted == "categorical" else width)
+        each, names = as_sequences(sequences, 1 if counted == "categorical" else width)
         stacked = np.concatenate(each)
         if counted:
             log_probabilities(counted, np.ones_like(means), stacked)  # refuses what is no count
@@ -66,7 +66,7 @@ def from_hmmlearn(model: Any, sequences: Any = None) -> Parameters:
         moments = count_moments(frames, means)
     else:
         moments = Moments(frames, means, _full_covariances(model, *means.shape))
-    return Parameters(moments, transitions, num_sequences, width, counted=counted)
+    return Parameters(moments, transitions, num_sequences, width, counted=counted, names=names)
 
 
 def to_hmmlearn(parameters: Parameters) -> Any:

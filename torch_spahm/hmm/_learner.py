@@ -74,7 +74,8 @@ def fit_hmm(
     require_weight(novelty, "novelty")
     if noise_prior is not None:
         require_weight(noise_prior, "noise_prior", least=1e-9)
-    data = Windows(as_sequences(sequences), lags)
+    frames, names = as_sequences(sequences)
+    data = Windows(frames, lags)
     priors = (
         EmissionPrior.start(data.width, noise_prior),
         TransitionPrior(concentration, stickiness, novelty, popularity=np.empty(0)),
@@ -92,10 +93,10 @@ def fit_hmm(
             progress(found.fit.bound)
     assert best is not None
     _warn_of_limits(best, max_states, max_iterations)
-    return HMM(_parameters(best.fit, noise_prior), bounds=best.bounds)
+    return HMM(_parameters(best.fit, noise_prior, names), bounds=best.bounds)
 
 
-def _parameters(fit: Fit, noise_prior: float | None) -> Parameters:
+def _parameters(fit: Fit, noise_prior: float | None, names: list[str] | None) -> Parameters:
     """List the states that hold any frames, the largest first."""
     order = np.argsort(-fit.sizes, kind="stable")[: np.count_nonzero(fit.sizes)]
     transitions = fit.transitions.estimate(fit.counts)[[*order, -1]][:, order]
@@ -105,6 +106,7 @@ def _parameters(fit: Fit, noise_prior: float | None) -> Parameters:
         num_sequences=len(fit.data.time.firsts),
         width=fit.data.width,
         noise_prior=noise_prior,
+        names=names,
     )
 
 

@@ -49,6 +49,11 @@ class HMM:
         return self._parameters.channels
 
     @property
+    def feature_names(self) -> list[str] | None:
+        """The channels' names, if it was fitted on data frames. Those are then read by name."""
+        return self._parameters.names
+
+    @property
     def frames(self) -> Tensor:
         """(K,) how many training frames each state holds, in expectation."""
         return torch.tensor(self._parameters.moments.counts)
@@ -90,13 +95,13 @@ class HMM:
 
     def decode(self, sequence: Any) -> Tensor:
         """Return the likeliest path of states: (T, D) to (T,) int64, on the sequence's device."""
-        frames = as_sequence(sequence, width=self.num_channels)
+        frames = self._frames_of(sequence)
         path = viterbi(self._parameters.transitions, self._log_emissions([frames]))
         return torch.as_tensor(path, device=_device_of(sequence))
 
     def state_probabilities(self, sequence: Any) -> Tensor:
         """Return each frame's probability of each state, given all frames: (T, D) to (T, K)."""
-        marginals = self._marginals([as_sequence(sequence, width=self.num_channels)])
+        marginals = self._marginals([self._frames_of(sequence)])
         return torch.as_tensor(marginals.states, device=_device_of(sequence))
 
     def score(self, sequences: Any, lengths: Any = None) -> float:
@@ -104,8 +109,9 @@ class HMM:
 
         As in hmmlearn, `lengths` cuts one table of frames into sequences.
         """
-        sequences = sequences if lengths is None else (as_sequence(sequences), lengths)
-        return self._marginals(as_sequences(sequences, self.num_channels)).log_normalizer
+        sequences = sequences if lengths is None else (self._frames_of(sequences), lengths)
+        frames, _ = as_sequences(sequences, self.num_channels, self.feature_names)
+        return self._marginals(frames).log_normalizer
 
     def to_hmmlearn(self) -> Any:
         """Return the same model as a fitted hmmlearn one, if its emissions allow."""
@@ -130,6 +136,9 @@ class HMM:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.num_states} states, {self._parameters.kind})"
+
+    def _frames_of(self, sequence: Any) -> np.ndarray:
+        return as_sequence(sequence, width=self.num_channels, columns=self.feature_names)
 
     def _roots(self) -> np.ndarray:
         if self._parameters.counted:

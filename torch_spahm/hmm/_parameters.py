@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm._checks import require_shapes
+from torch_spahm._columns import read_names, write_names
 from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.hmm._counts import COUNT_EMISSIONS, count_moments, smoothed
@@ -33,6 +34,7 @@ class Parameters:
         width: D, the number of channels, or of symbols.
         noise_prior: As for `fit_hmm`.
         counted: One of `COUNT_EMISSIONS`, or None if the frames are real numbers.
+        names: The channels', if the frames came as data frames.
     """
 
     moments: Moments
@@ -41,6 +43,7 @@ class Parameters:
     width: int
     noise_prior: float | None = None
     counted: str | None = None
+    names: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.moments.counts)
@@ -89,7 +92,8 @@ class Parameters:
         arrays = dict(zip(_NAMES, values, strict=True))
         if self.counted:
             arrays["counted"] = COUNT_EMISSIONS.index(self.counted)
-        return {name: torch.tensor(value) for name, value in arrays.items()}
+        tensors = {name: torch.tensor(value) for name, value in arrays.items()}
+        return tensors | write_names(self.names)
 
     @classmethod
     def read(cls, arrays: Arrays) -> "Parameters":
@@ -112,6 +116,7 @@ class Parameters:
         return cls(
             moments=moments,
             counted=counted,
+            names=read_names(arrays),
             transitions=transitions / transitions.sum(1, keepdims=True),
             num_sequences=float(found["num_sequences"]),
             width=width,
@@ -138,9 +143,9 @@ def pool(models: Sequence[Parameters], assignments: Sequence[np.ndarray]) -> Par
         np.add.at(counts, np.ix_(np.append(rows, size), rows), visits[:, None] * model.transitions)
     num_sequences = sum(model.num_sequences for model in models)
     transitions, noise_prior = counts / counts.sum(1, keepdims=True), common_noise_prior(models)
-    return Parameters(
-        moments, transitions, num_sequences, models[0].width, noise_prior, models[0].counted
-    )
+    names = next((model.names for model in models if model.names), None)
+    width, counted = models[0].width, models[0].counted
+    return Parameters(moments, transitions, num_sequences, width, noise_prior, counted, names)
 
 
 def _check_values(found: dict[str, np.ndarray]) -> None:

@@ -14,12 +14,19 @@ from torch_spahm._checks import (
     first_unbounded,
     require_real,
 )
+from torch_spahm._columns import by_name, column_names
 from torch_spahm.errors import InputError
 
+Names = list[str] | None
 
-def as_sequence(values: Any, name: str = "The sequence", width: int | None = None) -> np.ndarray:
+
+def as_sequence(
+    values: Any, name: str = "The sequence", width: int | None = None, columns: Names = None
+) -> np.ndarray:
     """Return (T, D) finite float64 frames. A vector is T frames of one channel."""
-    frames = convert_array(values, name, _on_host, "one table of numbers ({}).")
+    frames = convert_array(
+        by_name(values, columns, name), name, _on_host, "one table of numbers ({})."
+    )
     require_real(frames, name)
     shape = frames.shape
     frames = frames[:, None] if frames.ndim == 1 else frames
@@ -38,21 +45,26 @@ def as_sequence(values: Any, name: str = "The sequence", width: int | None = Non
     return frames
 
 
-def as_sequences(values: Any, width: int | None = None) -> list[np.ndarray]:
+def as_sequences(
+    values: Any, width: int | None = None, columns: Names = None
+) -> tuple[list[np.ndarray], Names]:
     """Read one sequence, or a list or (N, T, D) array of them, all of one width.
 
-    hmmlearn's pair ``(X, lengths)`` is cut into its sequences.
+    hmmlearn's pair ``(X, lengths)`` is cut into its sequences. Data frames are read by the given
+    `columns`, or else by the first one's, which are returned too.
     """
+    values = list(values) if isinstance(values, Iterator) else values
+    parts = values if isinstance(values, list | tuple) else [values]
+    columns = columns or next(filter(None, map(column_names, parts)), None)
     if is_stacked(values):
-        frames, lengths = as_sequence(values[0], width=width), values[1]
+        frames, lengths = as_sequence(values[0], width=width, columns=columns), values[1]
         lengths = _on_host([len(frames)] if lengths is None else lengths)
         if (lengths < 1).any() or (lengths % 1).any() or lengths.sum() != len(frames):
             raise InputError(
                 f"lengths: expected positive integers that sum to the {len(frames)} frames of X, "
                 f"got a sum of {lengths.sum():g}. Give each sequence as (frames, channels)."
             )
-        return np.split(frames, lengths.cumsum()[:-1].astype(np.int64))
-    values = list(values) if isinstance(values, Iterator) else values
+        return np.split(frames, lengths.cumsum()[:-1].astype(np.int64)), columns
     if isinstance(values, list | tuple):
         if not values:
             raise InputError("Expected at least one sequence, got none.")
@@ -62,13 +74,12 @@ def as_sequences(values: Any, width: int | None = None) -> list[np.ndarray]:
                 "a sequence, pass x[:, None] for each; if each is a frame, stack them."
             )
     if _depth(values) < 3:
-        return [as_sequence(values, width=width)]
+        return [as_sequence(values, width=width, columns=columns)], columns
     sequences: list[np.ndarray] = []
     for index, each in enumerate(values):
-        sequences.append(as_sequence(each, f"Sequence {index}", width))
+        sequences.append(as_sequence(each, f"Sequence {index}", width, columns))
         width = sequences[0].shape[1]
-    _require_same_columns(values)
-    return sequences
+    return sequences, columns
 
 
 def is_stacked(values: Any) -> bool:
@@ -81,16 +92,6 @@ def is_stacked(values: Any) -> bool:
     is_flat = getattr(frames, "ndim", None) == 1 and sum(lengths) == len(frames) > len(lengths)
     is_whole = _on_host(lengths).dtype.kind in "iu"
     return is_flat or (_depth(frames) == 2 and (is_whole or sum(lengths) == len(frames)))
-
-
-def _require_same_columns(sequences: Any) -> None:
-    named = [(index, list(x.columns)) for index, x in enumerate(sequences) if hasattr(x, "columns")]
-    for index, columns in named:
-        if columns != named[0][1]:
-            raise InputError(
-                f"Sequence {index}: expected the columns {named[0][1]}, as sequence {named[0][0]} "
-                f"has, got {columns}."
-            )
 
 
 def _depth(values: Any) -> int:

@@ -1,4 +1,4 @@
-"""The client's half."""
+"""A site's fitted model and its rows."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from sklearn.utils import check_array
 
-from torch_spahm._arrays import pack_words
 from torch_spahm._checks import require_count
-from torch_spahm.aggregation import MATCH, Arrays
+from torch_spahm._columns import by_name, column_names
+from torch_spahm.aggregation import Arrays, Site
 from torch_spahm.errors import InputError
-from torch_spahm.mixtures._components import STATISTICS, Components
-from torch_spahm.mixtures._em import summarize
+from torch_spahm.mixtures._aggregator import MixtureAggregator
+from torch_spahm.mixtures._components import Components
 from torch_spahm.mixtures._estimators import read_model
 from torch_spahm.mixtures._fused import FusedMixture
 from torch_spahm.mixtures._scaling import Scaling, split_pipeline
@@ -19,7 +19,7 @@ from torch_spahm.mixtures._scaling import Scaling, split_pipeline
 _REG_COVAR = 1e-6  # scikit-learn's default
 
 
-class MixtureClient:
+class MixtureClient(Site):
     """Answers a `MixtureAggregator` for one fitted model, which it never changes.
 
     It remembers nothing between messages, so a new one can be made for each.
@@ -34,7 +34,9 @@ class MixtureClient:
     """
 
     def __init__(self, model: Any, x: Any = None, *, num_rows: int | None = None) -> None:
-        self._features = [str(name) for name in getattr(model, "feature_names_in_", ())]
+        super().__init__(MixtureAggregator(1)._program, self)
+        fitted = [str(name) for name in getattr(model, "feature_names_in_", ())]
+        self._features = fitted or column_names(x)
         self._scaling, model = split_pipeline(model)
         self._components, counted = read_model(model)
         is_kmeans = self._components.kind == "kmeans"
@@ -49,43 +51,16 @@ class MixtureClient:
             require_count(num_rows, "num_rows")
         self._num_rows = num_rows or (0 if self._rows is None else len(self._rows)) or counted
 
-    def reply(self, stage: str, shared: Arrays) -> Arrays:
-        """Answer the server's request for `stage`."""
-        if stage == MATCH:
-            return self._upload()
-        if stage != STATISTICS:
-            raise InputError(f"Expected the stage {MATCH!r} or {STATISTICS!r}, got {stage!r}.")
-        if self._rows is None:
-            raise InputError("Refinement needs the client's rows: pass them as data, or as x.")
-        summary, score = summarize(Components.read(shared, "cpu"), self._in(Scaling.read(shared)))
-        return summary.write() | {"score": torch.tensor(score, dtype=torch.float64)}
-
     def predictor(self, result: Arrays) -> Any:
         """Build the fused estimator from the server's result, for rows of this client's dtype."""
         return FusedMixture.from_arrays({**result, "single": torch.tensor(self._is_single)}).model
-
-    def _upload(self) -> Arrays:
-        own = self._components
-        if own.kind == "kmeans" and self._rows is not None and len(self._rows):
-            # The model records one variance for all its clusters, but the rows show each one's.
-            measured, _ = summarize(own, self._in(self._scaling))
-            own = measured._replace(sizes=measured.sizes / len(self._rows), means=own.means)
-        return own.write() | {
-            "atoms": own.means.float() if self._is_single else own.means,
-            "num_rows": torch.tensor(self._num_rows or 0, dtype=torch.float64),
-            "reg_covar": torch.tensor(self._reg_covar, dtype=torch.float64),
-            "features": pack_words(self._features),
-            **(self._scaling._asdict() if self._scaling else {}),
-        }
 
     def _in(self, scaling: Scaling | None) -> np.ndarray:
         assert self._rows is not None
         return scaling.apply(self._rows) if scaling else self._rows
 
     def _read_rows(self, x: Any) -> np.ndarray:
-        names = [str(name) for name in getattr(x, "columns", self._features)]
-        if self._features and names != self._features:
-            raise InputError(f"x: expected the model's columns {self._features}, got {names}.")
+        x = by_name(x, self._features, "x")
         if isinstance(x, torch.Tensor):
             x = x.numpy(force=True)
         try:

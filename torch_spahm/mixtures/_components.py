@@ -14,9 +14,6 @@ from torch_spahm.errors import InputError
 # Messages hold a kind's position here, so the order never changes.
 KINDS = ("kmeans", "spherical", "diag", "tied", "full")
 
-STATISTICS = "statistics"
-"""The stage in which each client sums its rows under the fused components."""
-
 _ROUNDING = 1e-5  # models may have been fitted in float32
 
 

@@ -1,26 +1,98 @@
-"""Matching components by their means, with their covariances as a hint at the scale."""
+"""The match: of components by their means, with their covariances as a hint at the scale."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from torch_spahm.families import Family, Gaussian
-from torch_spahm.fusion import fuse, fuse_likeliest
-from torch_spahm.mixtures._components import Components
-from torch_spahm.prior import BetaBernoulli
+from torch_spahm._arrays import pack_words
+from torch_spahm._checks import require_shapes
+from torch_spahm._columns import read_names, write_names
+from torch_spahm._inputs import working_device
+from torch_spahm.aggregation import Aggregate, Aggregator, Arrays, Match
+from torch_spahm.errors import InputError
+from torch_spahm.families import Gaussian
+from torch_spahm.fusion import fuse_likeliest
+from torch_spahm.mixtures._components import Components, common_kind, pool
+from torch_spahm.mixtures._refine import summarize
+from torch_spahm.mixtures._scaling import Scaling, agree
+
+if TYPE_CHECKING:
+    from torch_spahm.mixtures._client import MixtureClient
 
 _NOISE_SHARES = (0.3, 0.1, 0.03, 0.01)
 
 
-def match(
-    parts: Sequence[Components],
-    family: Family | None,
-    prior: BetaBernoulli | None,
-    seed: int,
-    *,
-    num_atoms: int | None = None,
-) -> list[Tensor]:
+def match_components(server: Aggregator) -> Match:
+    return Match(
+        request=lambda state: {},
+        upload=_upload,
+        check=_check,
+        layout=lambda reply: "a scaler first" if "scale" in reply else "no scaler",
+        combine=partial(_combine, server),
+    )
+
+
+def _upload(site: "MixtureClient", shared: Arrays) -> Arrays:
+    own = site._components
+    if own.kind == "kmeans" and site._rows is not None and len(site._rows):
+        # The model records one variance for all its clusters, but the rows show each one's.
+        measured, _ = summarize(own, site._in(site._scaling))
+        own = measured._replace(sizes=measured.sizes / len(site._rows), means=own.means)
+    return own.write() | {
+        "atoms": own.means.float() if site._is_single else own.means,
+        "num_rows": torch.tensor(site._num_rows or 0, dtype=torch.float64),
+        "reg_covar": torch.tensor(site._reg_covar, dtype=torch.float64),
+        **write_names(site._features),
+        **(site._scaling._asdict() if site._scaling else {}),
+    }
+
+
+def _check(state: Arrays, reply: Arrays) -> None:
+    sent = Components.read(reply)
+    Scaling.read(reply)
+    require_shapes(reply, {"num_rows": (), "reg_covar": ()})
+    if reply["num_rows"] < 0 or reply["reg_covar"] < 0 or not sent.sizes.sum() > 0:
+        raise InputError("expected a component with rows, and no negative count or reg_covar")
+    if len(read_names(reply) or ()) not in (0, sent.means.shape[1]):
+        raise InputError(f"feature_names: expected none or {sent.means.shape[1]}")
+
+
+def _combine(server: Aggregator, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
+    device = working_device([reply["atoms"] for reply in replies], server.device)
+    parts = [Components.read(reply, device) for reply in replies]
+    counted = [float(reply["num_rows"]) for reply in replies]
+    typical = sum(counted) / sum(map(bool, counted)) if any(counted) else 1.0
+    kind = common_kind(part.kind for part in parts)
+    reg_covar = max(float(reply["reg_covar"]) for reply in replies)
+    scalings = [own for reply in replies if (own := Scaling.read(reply))]
+    if common := scalings and agree(scalings, [rows or typical for rows in counted]):
+        parts = [common.convert(*each, reg_covar) for each in zip(parts, scalings, strict=True)]
+    used = []
+    for part, num_rows in zip(parts, counted, strict=True):
+        scaled = part._replace(sizes=part.sizes / part.sizes.sum() * (num_rows or typical))
+        # A k-means cluster may have no spread at all, which no Gaussian can stand for.
+        floor = reg_covar if part.kind == "kmeans" else 0.0
+        used.append(scaled.take(part.sizes > 0).with_added_variance(floor))
+    targets = _match(used, server)
+    fused = pool(used, targets, kind).write() | {
+        "counts": torch.cat(targets).bincount(),
+        "features": pack_words(read_names(*replies) or ()),
+        "single": torch.tensor(all(r["atoms"].dtype == torch.float32 for r in replies)),
+        "scores": torch.zeros(0, dtype=torch.float64),
+        "_reg_covar": torch.tensor(reg_covar, dtype=torch.float64),
+        **(common._asdict() if common else {}),
+    }
+    assignments = [
+        rows.new_full((len(part.sizes),), -1).masked_scatter_(part.sizes > 0, rows)
+        for part, rows in zip(parts, targets, strict=True)
+    ]
+    return Aggregate(fused, assignments)
+
+
+def _match(parts: Sequence[Components], server: Aggregator) -> list[Tensor]:
     """Return the global component of each client's components.
 
     A few means cannot show how far copies scatter, so a matcher that must learn it keeps them
@@ -28,8 +100,8 @@ def match(
     several shares of that, and the likeliest matching wins.
     """
     means = [part.means for part in parts]
-    if family is not None:
-        return fuse(means, family=family, prior=prior, seed=seed, num_atoms=num_atoms).assignments
+    if server.family is not None:
+        return server._fuse_atoms(means).assignments
     everyone = torch.cat(means)
     sizes = torch.cat([part.sizes for part in parts])
     within = sizes @ torch.cat([part.spreads(matrices=False) for part in parts]) / sizes.sum()
@@ -41,4 +113,6 @@ def match(
     learned = (means, None, -len(within))  # each learned noise variance has Akaike's price
     shares = _NOISE_SHARES if (within > 1e-100).all() else ()
     given = [(means, Gaussian(noise_variance=share * within), 0) for share in shares]
-    return fuse_likeliest([learned, *given], prior, seed, num_atoms).assignments
+    return fuse_likeliest(
+        [learned, *given], server.prior, server.seed, server.num_atoms
+    ).assignments

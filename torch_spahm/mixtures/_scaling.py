@@ -10,7 +10,7 @@ from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, Stan
 from torch import Tensor
 
 from torch_spahm._checks import require_shapes
-from torch_spahm._moments import pool_moments
+from torch_spahm._column_moments import Moments
 from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.mixtures._components import Components, has_matrices, restrict
@@ -58,13 +58,12 @@ class Scaling(NamedTuple):
 def agree(scalings: Sequence[Scaling], num_rows: Sequence[float]) -> Scaling:
     """Pool the scalings as means and deviations: standard scalers give that of all the rows."""
     shifts, scales = (torch.stack(each) for each in zip(*scalings, strict=True))
-    as_one = torch.zeros(len(shifts), dtype=torch.int64)
-    _, (shift,), (variance,) = pool_moments(
-        shifts.new_tensor(num_rows), shifts, [scales**2], as_one
-    )
+    rows = [max(round(count), 1) for count in num_rows]
+    columns = zip(shifts.T.tolist(), scales.square().T.tolist(), strict=True)
+    pooled = [Moments.pooled(map(Moments, rows, *column)) for column in columns]
+    shift, scale = shifts.new_tensor([(each.mean, each.scale) for each in pooled]).T.contiguous()
     is_common = (scales == scales[0]).all(0) & (scales[0] > 0)  # as when a scaler only centres
-    scale = torch.where(is_common, scales[0], variance.sqrt())
-    return Scaling(shift, scale.where(scale > 1e-13 * shift.abs(), 1.0))
+    return Scaling(shift, torch.where(is_common, scales[0], scale))
 
 
 def split_pipeline(model: Any) -> tuple[Scaling | None, Any]:

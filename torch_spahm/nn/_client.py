@@ -1,4 +1,4 @@
-"""The client's half."""
+"""A site's network and its rows, and training its slice of a fused one."""
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -9,23 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from torch_spahm._arrays import as_tensors
-from torch_spahm._checks import convert_array
-from torch_spahm.aggregation import MATCH, Arrays
+from torch_spahm._checks import as_array, convert_array
+from torch_spahm._columns import column_names
+from torch_spahm.aggregation import Arrays, Site
 from torch_spahm.errors import InputError
 from torch_spahm.nn import _head
-from torch_spahm.nn._aggregator import shifted
+from torch_spahm.nn._aggregator import NetworkAggregator
 from torch_spahm.nn._fused import FusedNetwork
 from torch_spahm.nn._modules import build_module, require_same
 from torch_spahm.nn._probes import draw, fingerprints
 from torch_spahm.nn._slices import add_changes, slice_layers
+from torch_spahm.nn._stages import shifted
 from torch_spahm.nn._structure import Layers, Structure
 from torch_spahm.nn._trace import trace
 from torch_spahm.nn._weights import find_input_shape, read_layers, write_layers
 
-_BATCH = 256
 
-
-class NetworkClient:
+class NetworkClient(Site):
     """Answers a `NetworkAggregator` for one module, which it never changes.
 
     It remembers nothing between messages, so a new one can be made for each.
@@ -33,6 +33,7 @@ class NetworkClient:
     Args:
         model: Maps one tensor to one tensor.
         x: The inputs of its rows, (N, ...). Sums need them, and they make its slices better.
+            A data frame's column names are sent, and must be the same at every client.
         y: Their classes, (N,) integers, or their targets, (N, C) floats.
         class_counts: (C,) its rows of each class, or one number of rows. By default, those of `y`.
         train: Trains a module in place. Before each match it is called on a copy of `model`, or
@@ -54,7 +55,8 @@ class NetworkClient:
         shared: Collection[str] = (),
         input_shape: Sequence[int] | None = None,
     ) -> None:
-        self._model, self._train = model, train
+        super().__init__(NetworkAggregator(refinement_rounds=2)._program, self)
+        self._model, self._train, self._names = model, train, column_names(x)
         traced = trace(model, [shared] if isinstance(shared, str) else shared)
         self._structure = structure = traced.structure
         self._layers = read_layers(structure, write_layers(traced.layers))
@@ -68,25 +70,6 @@ class NetworkClient:
             input_shape = next(self._inputs(copy.deepcopy(model), self._first)).shape[1:]
         self._shape = find_input_shape(structure, self._layers, input_shape)
         self._counts = self._count(class_counts)
-
-    def reply(self, stage: str, shared: Arrays) -> Arrays:
-        """Answer the server's request for `stage`."""
-        if stage == MATCH:
-            return self._upload(shared)
-        if stage not in (_head.SUMS, _head.LOSSES):
-            raise InputError(
-                f"Expected a request from a NetworkAggregator, got the stage {stage!r}. "
-                "Give the server's strategy aggregator=NetworkAggregator()."
-            )
-        if self._y is None:
-            raise InputError("refinement_rounds needs rows. Pass x and y to NetworkClient.")
-        y = _head.read_targets(self._y, self._structure, len(self._like)).to(self._like.device)
-        model = self.predictor(shared)
-        head = _head.head_of(model.get_submodule(self._last))
-        batches = zip(self._inputs(model, self._last), y.split(_BATCH), strict=False)
-        if stage == _head.SUMS:
-            return _head.sum_moments(batches, head, is_classifier=not y.is_floating_point())
-        return _head.sum_losses(batches, head, shared["merged_head"].to(head))
 
     def predictor(self, result: Arrays) -> nn.Module:
         """Build the fused network from the server's result, in this client's own class."""
@@ -199,7 +182,7 @@ class NetworkClient:
         model.get_submodule(name).register_forward_pre_hook(lambda _, args: seen.append(args[0]))
         rows = self._x if x is None else x
         assert rows is not None
-        for batch in rows.split(_BATCH) if len(rows) else ():
+        for batch in rows.split(_head.BATCH) if len(rows) else ():
             like = self._like if batch.is_floating_point() else self._like.device
             try:
                 with torch.no_grad():
@@ -210,7 +193,7 @@ class NetworkClient:
 
 
 def _read(values: Any, name: str) -> Tensor:
-    values = values.to_numpy(copy=True) if hasattr(values, "to_numpy") else values
+    values = as_array(values).copy() if hasattr(values, "to_numpy") else values
     tensor = convert_array(values, name, torch.as_tensor, "an array of numbers ({}).").detach()
     if not tensor.isfinite().all():
         place = (~tensor.isfinite()).nonzero()[0].tolist()

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from torch import nn
 
+from torch_spahm._columns import read_names
 from torch_spahm._rounds.result import require_result
 from torch_spahm.aggregation import Arrays, Fused
 from torch_spahm.nn._modules import build_module
@@ -22,6 +23,7 @@ class FusedNetwork(Fused):
         counts: (L,) how many clients hold each fused unit, one layer after another.
         assignments: One (n_j,) tensor a client, for all its layers in turn: rows of `counts`, or
             -1 for a dead unit.
+        feature_names: The order in which `model` takes its columns, if any client named them.
     """
 
     _KIND = "fused-network"
@@ -30,6 +32,7 @@ class FusedNetwork(Fused):
         require_result(arrays, {"structure", "counts"}, "a NetworkAggregator")
         super().__init__({name: value for name, value in arrays.items() if name != "assignment"})
         self._structure, self._like = Structure.read(arrays), like
+        self.feature_names = read_names(arrays)
         self._layers = read_layers(self._structure, arrays)
         names = (step.name for step in self._structure.heads)
         self.widths = dict(zip(names, self._structure.widths(self._layers), strict=True))

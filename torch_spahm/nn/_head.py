@@ -14,11 +14,7 @@ from torch_spahm._arrays import Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.nn._structure import Structure
 
-SUMS = "sums"
-"""The stage in which clients send the second moments of the last layer's inputs and targets."""
-LOSSES = "losses"
-"""The stage in which they score blends of a classifier's refitted head and its merged one."""
-
+BATCH = 256
 MAX_FEATURES = 8192
 _BLENDS = torch.cartesian_prod(torch.linspace(0, 1, 5), torch.logspace(-2, 2, 13, base=2)).double()
 NUM_BLENDS = len(_BLENDS)
@@ -55,6 +51,14 @@ def read_labels(y: Tensor, outputs: int) -> Tensor:
             f"y: expected one label from 0 to {classes - 1} a row. For regression, pass floats."
         )
     return y.reshape(len(y))
+
+
+def require_refittable(inputs: int) -> None:
+    if inputs > MAX_FEATURES:
+        raise InputError(
+            f"The last layer has {inputs} inputs, and sums can refit at most {MAX_FEATURES}. "
+            "Lower width, or leave out the data."
+        )
 
 
 def head_of(layer: Any) -> Tensor:
@@ -112,7 +116,7 @@ def refit(sums: Arrays, merged: Tensor, has_bias: bool) -> Tensor:
 
 def sum_losses(batches: Batches, refitted: Tensor, merged: Tensor) -> Arrays:
     """Sum the log loss of each blend of the two heads, (B,)."""
-    losses = refitted.new_zeros(NUM_BLENDS)
+    losses, merged = refitted.new_zeros(NUM_BLENDS), merged.to(refitted)
     for features, y in batches:
         new, old = (_with_ones(features) @ head for head in (refitted, merged))
         for index in range(NUM_BLENDS):

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torch_spahm._arrays import as_tensors
 from torch_spahm._rounds.aggregator import MATCH, for_stage, is_match
-from torch_spahm._rounds.client import ROUND, STAGE, UPLOAD_ROUND, Client, Shared
+from torch_spahm._rounds.client import ROUND, STAGE, UPLOAD_ROUND, Shared
+from torch_spahm._rounds.site import answer
 from torch_spahm.errors import InputError
 from torch_spahm.strategies import _wire as wire
 
@@ -54,7 +55,7 @@ def client_app(
                 tensors.pop(for_stage("assignment", stage), None)
         return Shared(tensors, config, load_tensors(context, _MEMORY))
 
-    def answer(message: Message, context: Context, **records: Any) -> Message:
+    def reply_to(message: Message, context: Context, **records: Any) -> Message:
         name = context.node_config.get(wire.CLIENT_ID, context.node_config.get("partition-id"))
         if name is not None:
             records[configrecord_key] = ConfigRecord({wire.CLIENT_ID: str(name)})
@@ -65,8 +66,8 @@ def client_app(
         shared = read(message, context)
         stage = shared.config.get(STAGE, MATCH)
         local, metrics = _split_metrics(train(context, shared))
-        arrays = wire.encode(_as_reply(local, stage, shared))
-        reply = answer(message, context, metrics=_as_record(metrics), **{arrayrecord_key: arrays})
+        arrays = wire.encode(answer(local, stage, shared))
+        reply = reply_to(message, context, metrics=_as_record(metrics), **{arrayrecord_key: arrays})
         if is_match(stage):
             last = context.state.config_records.get(_LAST_UPLOADS, ConfigRecord())
             context.state[_LAST_UPLOADS] = ConfigRecord({**last, stage: shared.config[ROUND]})
@@ -81,11 +82,11 @@ def client_app(
         if evaluate is not None and shared.config.get(STAGE) != wire.DELIVER:
             records["metrics"] = _as_record(evaluate(context, shared))
         save_tensors(context, _MEMORY, shared.memory)
-        return answer(message, context, **records)
+        return reply_to(message, context, **records)
 
     @app.query(wire.ROLL_CALL)
     def on_roll_call(message: Message, context: Context) -> Message:
-        return answer(message, context)
+        return reply_to(message, context)
 
     return app
 
@@ -118,21 +119,6 @@ def _split_metrics(returned: Any) -> tuple[Any, Mapping[str, Any]]:
     if isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], Mapping):
         return returned
     return returned, {}
-
-
-def _as_reply(local: Any, stage: str, shared: Shared) -> Mapping[str, Any]:
-    if isinstance(local, Client):
-        return local.reply(stage, shared)
-    if isinstance(local, Mapping):
-        return local
-    if not is_match(stage):
-        raise InputError(
-            f"Expected train to return a reply for stage {stage!r}, got {type(local).__name__}. "
-            "Return the client object that goes with the server's aggregator."
-        )
-    if local is None:
-        raise InputError("Expected train to return this client's atoms, got None.")
-    return {"atoms": local}
 
 
 def _as_record(metrics: Mapping[str, Any]) -> MetricRecord:

@@ -46,7 +46,7 @@ class Replies(Generic[T]):
             "%s: Received %d results and %d failures", step, len(self.accepted), len(self.rejected)
         )
         for node, reason in sorted(self.rejected.items()):
-            logger.warning("%s: left out node %d: %s", step, node, _printable(reason))
+            logger.warning("%s: left out node %d: %s", step, node, printable(reason))
         for node, reason in self.discarded:
             logger.warning("%s: discarded a reply from node %d: %s", step, node, reason)
         return {
@@ -100,7 +100,7 @@ def _same_content(first: Message, second: Message) -> bool:
     return first.content.object_id == second.content.object_id
 
 
-def _printable(reason: str) -> str:
+def printable(reason: str) -> str:
     """Shorten a client's text, and keep it from forging log lines or steering a terminal."""
     if len(reason) > _MAX_REASON_LENGTH:
         half = _MAX_REASON_LENGTH // 2  # a traceback names its cause last

@@ -1,5 +1,6 @@
 """What both strategies do around a round: choose nodes, name them, log, and checkpoint."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -10,13 +11,17 @@ from torch import Tensor
 from torch_spahm._rounds import checkpoints
 from torch_spahm._rounds.aggregator import Aggregator, is_match
 from torch_spahm._rounds.play import RoundInfo, Rules, play
+from torch_spahm._rounds.program import due_sum
 from torch_spahm._rounds.result import Outcome
 from torch_spahm._rounds.state import ClientId, State, Upload, in_order
 from torch_spahm._storage import PathLike
 from torch_spahm.aggregation import Arrays
+from torch_spahm.errors import InputError
 from torch_spahm.strategies._nodes import Nodes
-from torch_spahm.strategies._replies import Replies, logger
+from torch_spahm.strategies._replies import Replies, logger, printable
 from torch_spahm.strategies._wire import CLIENT_ID
+
+_MOST_REASONS = 3
 
 
 class Received(NamedTuple):
@@ -28,7 +33,11 @@ class Received(NamedTuple):
 
 
 class Server:
-    """One run, resumed from the checkpoint in `checkpoint_dir` if there is one."""
+    """One run, resumed from the checkpoint in `checkpoint_dir` if there is one.
+
+    Attributes:
+        failure: Why the last round failed, or "" if it did not.
+    """
 
     def __init__(self, aggregator: Aggregator, checkpoint_dir: PathLike | None) -> None:
         self.aggregator, self.nodes, self.state = aggregator, Nodes(), State()
@@ -41,6 +50,7 @@ class Server:
         known = self.state.clients.union(*(match.uploads for match in self.state.matches))
         self._earlier_nodes = {client for client in known if isinstance(client, int)}
         self._has_warned_of_sampling = self._has_dropped_uploads = False
+        self.failure = ""
 
     @property
     def stage(self) -> str | None:
@@ -51,13 +61,13 @@ class Server:
         """Whether there is a fused set, or the outcome of an aggregator that needs none."""
         return bool(self.state.matches) or self.stage is None
 
-    def log_if_unfinished(self) -> None:
-        stage, has_gone_round = self.stage, self.state.num_aggregated >= self.aggregator.num_rounds
-        is_repeat = has_gone_round and any(match.stage == stage for match in self.state.matches)
-        if not self.has_result:
-            logger.error("The run ended without a result: see above, or raise num_rounds.")
-        elif stage is not None and not is_repeat:
-            logger.warning("The run ended before stage %r: raise num_rounds.", stage)
+    def conclude(self) -> None:
+        """Raise if the run failed before it had anything to show, or else log what it lacks."""
+        if self.failure and not self.has_result and self.stage not in self.state.played:
+            raise InputError(f"The run ended with no result. {self.failure}")
+        if skipped := self.result().skipped:
+            hint = "" if self.failure or self.stage is None else ": raise num_rounds"
+            logger.warning("The run ended before stage %r was done%s.", skipped[0], hint)
 
     def begin_with(self, arrays: Arrays) -> None:
         """Take the caller's initial arrays as the state, unless there is one already."""
@@ -68,7 +78,9 @@ class Server:
         return self.state.with_ids(self.aggregator.request(stage, self.state.arrays))
 
     def result(self) -> Outcome:
-        return self.state.outcome(self.aggregator.result(self.state.arrays))
+        failed = {self.nodes.client_id(c) if isinstance(c, int) else c for c in self.state.failed}
+        absent = {self.nodes.client_id(c) if isinstance(c, int) else c for c in self.state.absent}
+        return replace(self.state, failed=failed, absent=absent).outcome(self.aggregator)
 
     def assignments_of(self, node: int) -> tuple[dict[str, Tensor], dict[str, int]]:
         return self.state.assignments_of(node, self.nodes.client_id(node))
@@ -81,13 +93,25 @@ class Server:
                 logger.warning(
                     "Stage %r needs every client, so the fraction to train does not apply.", stage
                 )
-            waiting = self.state.pending
             return [
-                n for n in sorted(self.nodes.connected) if self.nodes.client_id(n) not in waiting
+                node for client, node in self._needed().items() if client not in self.state.pending
             ]
         return self.nodes.sample(
             fraction, at_least, f"{self.aggregator.seed} {kind} {server_round}"
         )
+
+    def _needed(self) -> dict[ClientId, int]:
+        """Return the connected clients that may answer a stage that is not sampled."""
+        nodes = {self.nodes.client_id(node): node for node in sorted(self.nodes.connected)}
+        due = due_sum(self.aggregator, self.state.arrays)
+        if due is None or (members := self.state.summed.get(due.subject)) is None:
+            return nodes
+        # After a resume, as many nameless clients as have gone are taken for the same ones.
+        gone, new = members - nodes.keys(), nodes.keys() - members
+        if gone <= self._earlier_nodes and len(gone) == len(new):
+            members = frozenset(nodes)
+            self.state = replace(self.state, summed={**self.state.summed, due.subject: members})
+        return {client: node for client, node in nodes.items() if client in members}
 
     def play(
         self, server_round: int, replies: Replies[Received], rules: Rules
@@ -124,6 +148,7 @@ class Server:
         self.nodes.register({node: claims[node] for node in replies.accepted})
         counts = replies.report("aggregate_train")
         self._log(stage, info, counts["num-accepted"], rules)
+        self.failure = "" if info.aggregated else _explain(stage, info, replies, rules)
         has_matched = info.aggregated and is_match(stage or "")
         if has_matched:  # the earlier nodes that are still here now belong to this run
             self._earlier_nodes = lost
@@ -145,10 +170,19 @@ class Server:
 
     def _log(self, stage: str | None, info: RoundInfo, num_accepted: int, rules: Rules) -> None:
         missing = sorted(info.missing, key=in_order)
-        if info.error is not None:
+        if isinstance(info.error, InputError):
+            logger.error("aggregate_train: stage %r failed: %s", stage, info.error)
+        elif info.error is not None:
             logger.error("aggregate_train: stage %r failed", stage, exc_info=info.error)
         if self.state.awaited:
             logger.warning("aggregate_train: stage %r waits for the clients %s", stage, missing)
+        elif stage != self.stage and not info.aggregated:
+            logger.warning(
+                "aggregate_train: stage %r ends here, since a total without the clients %s, "
+                "beside those with them, would show their share",
+                stage,
+                missing,
+            )
         elif not info.aggregated:
             logger.warning(
                 "aggregate_train: keeping the previous result (%d sound replies, min_replies=%d)",
@@ -161,3 +195,16 @@ class Server:
                 "again; see max_retries",
                 missing,
             )
+
+
+def _explain(stage: str | None, info: RoundInfo, replies: Replies[Received], rules: Rules) -> str:
+    """Say why a round failed."""
+    if info.error is not None:
+        kind = f"{type(info.error).__name__}: " * (not isinstance(info.error, InputError))
+        return f"Stage {stage!r} failed. {kind}{info.error}"
+    reasons = Counter(map(printable, replies.rejected.values())).most_common(_MOST_REASONS)
+    faults = "".join(f" Left out {count}: {reason.rstrip('.')}." for reason, count in reasons)
+    return (
+        f"Stage {stage!r} had {len(replies.accepted)} sound replies, "
+        f"with min_replies={rules.min_replies}.{faults}"
+    )

@@ -203,10 +203,11 @@ class SPAHMStrategy(Strategy):
         The arguments are those of Flower's `Strategy.start`. Each call is a new run, which
         resumes from the checkpoint if there is one. A round that ends by waiting for a client
         does not count towards `num_rounds`. The result's `arrays` also have the `clients`,
-        `assignments` and `matches` of an `Outcome`.
+        `assignments`, `matches`, `lost` and `skipped` of an `Outcome`.
 
         Raises:
             TimeoutError: If fewer than `min_available_nodes` connect in time.
+            InputError: If the run ends with no result, saying why its last round failed.
         """
         logger.info("Starting %s strategy:", type(self).__name__)
         self.summary()
@@ -249,7 +250,11 @@ class SPAHMStrategy(Strategy):
             _record(result.evaluate_metrics_clientapp, current, metrics)
             evaluate_centrally(current)
 
-        server.log_if_unfinished()
+        if any(isinstance(client, int) for client in server.state.failed):
+            messages.call_roll(grid, current)  # so that `lost` can name them
+        server.conclude()
+        if result.arrays:
+            result.arrays = self._result()
         if self.deliver and server.has_result:
             self._wait_for_nodes(grid, current, at_least=0)
             counts = messages.deliver(grid, evaluate_config)

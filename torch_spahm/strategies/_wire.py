@@ -31,6 +31,8 @@ _MAX_NAME_LENGTH = 200
 class Limits:
     """The most that one reply may hold. A client that sends more is left out of the round.
 
+    The defaults admit all that the library's own clients send.
+
     Attributes:
         max_bytes: The size of all its arrays together.
         max_arrays: The number of its arrays.
@@ -40,8 +42,8 @@ class Limits:
             far larger ones, the differences among the rest are lost to rounding.
     """
 
-    max_bytes: int = 128 * 2**20
-    max_arrays: int = 256
+    max_bytes: int = 2**31
+    max_arrays: int = 2**16
     max_atoms: int = 10_000
     max_value: float = 1e30
     max_ratio: float = 1e5

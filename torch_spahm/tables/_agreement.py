@@ -1,19 +1,19 @@
-"""From the sites' summaries to one encoding, and to notes on what it drops or fills."""
+"""From the columns' totals to one encoding, and to notes on what it drops or fills."""
 
 import math
 import re
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch_spahm.datasets._cells import is_number, name_key, parse_number
-from torch_spahm.datasets._names import require, resolve
+from torch_spahm.datasets._names import resolve
 from torch_spahm.datasets._numbers import INDEX_NAME
 from torch_spahm.errors import InputError
 from torch_spahm.tables._columns import label_key
 from torch_spahm.tables._encoding import Column, Encoding
 from torch_spahm.tables._settings import Settings
-from torch_spahm.tables._summary import MIN_ROWS, MOST_LEVELS, ColumnSummary, Moments, Summary
+from torch_spahm.tables._summary import MIN_ROWS, Summary
 
 MOST_INPUTS, MOST_CLASSES = 200, 30
 _MOST_CODES = 10
@@ -23,31 +23,55 @@ _YEAR_WEEK_DAY = (365.2425, 7.0, 1.0)
 _ID_NAME = re.compile(r"(.*[\W_])?(?i:id|no|row|key)|.*[a-z]I[Dd]")
 
 
-def agree(summaries: Sequence[Summary], settings: Settings) -> tuple[Encoding, list[str]]:
+@dataclass(frozen=True)
+class Shown:
+    """What a site shows of one column.
+
+    Attributes:
+        levels: Its common labels.
+        size: The root mean square of its numbers, to two digits, or 0 if they are few or all alike.
+    """
+
+    is_filled: bool
+    levels: list[str]
+    size: float
+
+
+@dataclass(frozen=True)
+class Listing:
+    site: str
+    columns: dict[str, Shown]
+    target: Shown | None
+
+    def among(self, names: Sequence[str]) -> dict[str, Shown]:
+        """Return the columns under the agreed names."""
+        return {name: self.columns[own] for name, own in resolve(names, self.columns).items()}
+
+
+class Whole(NamedTuple):
+    """All the sites' training rows. `unlabelled` counts those left out for a blank target."""
+
+    rows: int
+    unlabelled: int
+    columns: dict[str, Summary]
+    target: Summary | None
+
+
+def agree(sites: Sequence[Listing], total: Whole, settings: Settings) -> tuple[Encoding, list[str]]:
     """Return the encoding and the notes. Neither depends on the order of sites or columns."""
-    summaries = sorted(summaries, key=lambda summary: summary.site)
-    rows, notes = sum(each.rows for each in summaries), list[str]()
-    target = _target(summaries, settings, notes) if settings.target else None
+    rows, notes = total.rows, list[str]()
+    if total.unlabelled:
+        notes.append(f"Dropped {total.unlabelled:,} row(s) with no {settings.target!r}.")
+    target = _target(sites, total.target, settings, notes) if total.target else None
     if settings.fine and (target is None or target.levels):
         raise InputError(
             "--fine (fine= in Python) needs a regression, got "
             f"{'classes' if target else 'no target'}. Leave it out."
         )
-    names: list[str] = []
-    for summary in summaries:
-        known = resolve(names, summary.columns).values()
-        names += [name for name in summary.columns if name not in known]
-    for wanted in settings.features or ():
-        require(wanted, names, "The data")
-    own = [resolve(names, summary.columns) for summary in summaries]
-
-    features = []
-    for name in sorted(names, key=lambda name: (name_key(name), name)):
-        held = {
-            s.site: s.columns[o[name]] for s, o in zip(summaries, own, strict=True) if name in o
-        }
-        lacking = [s.site for s in summaries if s.site not in held or not held[s.site].filled]
-        whole = _pooled(list(held.values()))
+    features, own = [], {site.site: site.among([*total.columns]) for site in sites}
+    for name, whole in total.columns.items():
+        held = {site: columns[name] for site, columns in own.items() if name in columns}
+        lacking = [site for site in own if site not in held or not held[site].is_filled]
         column = _feature(name, whole, rows)
         is_id = not settings.features and _is_identifier(name, whole)
         if (
@@ -72,27 +96,10 @@ def agree(summaries: Sequence[Summary], settings: Settings) -> tuple[Encoding, l
     return Encoding("classification" if target.levels else "regression", features, target), notes
 
 
-def _pooled(parts: Sequence[ColumnSummary]) -> ColumnSummary:
-    spellings: Counter[str] = sum((Counter(part.levels) for part in parts), Counter())
-    usual: dict[str, str] = {}
-    levels: Counter[str] = Counter()
-    for label in sorted(spellings, key=lambda label: (-spellings[label], label)):
-        levels[usual.setdefault(label_key(label), label)] += spellings[label]
-    return ColumnSummary(
-        filled=sum(part.filled for part in parts),
-        distinct=sum(part.distinct for part in parts),  # at most
-        numbers=Moments.pooled(part.numbers for part in parts),
-        logs=Moments.pooled(part.logs for part in parts),
-        days=Moments.pooled(part.days for part in parts),
-        is_whole=all(part.is_whole for part in parts),
-        levels=dict(levels.most_common(MOST_LEVELS)),
-    )
-
-
-def _target(summaries: Sequence[Summary], settings: Settings, notes: list[str]) -> Column:
-    name, whole = str(settings.target), _pooled([s.target for s in summaries if s.target])
-    if unlabelled := sum(summary.unlabelled for summary in summaries):
-        notes.append(f"Dropped {unlabelled:,} row(s) with no {name!r}.")
+def _target(
+    sites: Sequence[Listing], whole: Summary, settings: Settings, notes: list[str]
+) -> Column:
+    name = str(settings.target)
     is_listed = sum(whole.levels.values()) == whole.filled
     is_numeric = whole.numbers.count >= _MOSTLY * whole.filled
     is_few = is_listed and len(whole.levels) <= (_MOST_CODES if whole.is_whole else 2)
@@ -103,7 +110,7 @@ def _target(summaries: Sequence[Summary], settings: Settings, notes: list[str]) 
         if odd := whole.filled - whole.numbers.count:
             notes.append(f"Dropped {odd:,} training row(s) whose {name!r} is not a number.")
         column = Column(name, "number", whole.numbers.mean, whole.numbers.variance**0.5)
-        notes += _odd_units(column, {s.site: s.target for s in summaries if s.target})
+        notes += _odd_units(column, {s.site: s.target for s in sites if s.target})
         return column
     if not is_listed or not 2 <= len(whole.levels) <= MOST_CLASSES:
         raise InputError(
@@ -116,14 +123,14 @@ def _target(summaries: Sequence[Summary], settings: Settings, notes: list[str]) 
             "give --task regression (task= in Python)."
         )
     classes = sorted(whole.levels, key=_in_order)
-    for each in summaries:
+    for each in sites:
         seen = {*map(label_key, each.target.levels if each.target else ())}
         if unseen := [level for level in classes if label_key(level) not in seen]:
             notes.append(f"{each.site} has no training row of the class {_listed(unseen)}.")
     return Column(name, "category", levels=classes)
 
 
-def _feature(name: str, whole: ColumnSummary, rows: int) -> Column:
+def _feature(name: str, whole: Summary, rows: int) -> Column:
     numbers, logs, days = whole.numbers, whole.logs, whole.days
     marks = rows - max(numbers.count, days.count) >= MIN_ROWS
     if days.count >= _MOSTLY * whole.filled > 0:
@@ -143,13 +150,13 @@ def _feature(name: str, whole: ColumnSummary, rows: int) -> Column:
     return Column(name, "number", numbers.mean, numbers.variance**0.5, marks_blanks=marks)
 
 
-def _is_identifier(name: str, whole: ColumnSummary) -> bool:
+def _is_identifier(name: str, whole: Summary) -> bool:
     is_named_so = INDEX_NAME.fullmatch(name_key(name)) or _ID_NAME.fullmatch(name)
     return bool(is_named_so) and whole.is_whole and whole.distinct == whole.numbers.count > 0
 
 
 def _unusable(
-    column: Column, whole: ColumnSummary, rows: int, lacking: list[str], target: Column | None
+    column: Column, whole: Summary, rows: int, lacking: list[str], target: Column | None
 ) -> str:
     if not whole.filled:
         return "it is empty"
@@ -169,7 +176,7 @@ def _unusable(
 
 
 def _losses(
-    column: Column, whole: ColumnSummary, rows: int, lacking: list[str], is_supervised: bool
+    column: Column, whole: Summary, rows: int, lacking: list[str], is_supervised: bool
 ) -> list[str]:
     where = f" It is absent at {_listed(lacking)}." * bool(lacking)
     if column.levels:
@@ -183,18 +190,14 @@ def _losses(
     return [note + where] * (rows > known)
 
 
-def _odd_units(column: Column, held: dict[str, ColumnSummary]) -> list[str]:
+def _odd_units(column: Column, held: dict[str, Shown]) -> list[str]:
     """Compare the sites' root mean squares, as metres beside centimetres would pass unseen."""
-    sizes = sorted(
-        (math.hypot(own.numbers.mean, own.numbers.variance**0.5), site)
-        for site, own in held.items()
-        if own.numbers.count >= MIN_ROWS and own.numbers.varies and not column.levels
-    )
+    sizes = sorted((own.size, site) for site, own in held.items() if own.size and not column.levels)
     if not sizes or sizes[-1][0] < _ODD_RATIO * sizes[0][0]:
         return []
     (least, low), (most, high) = sizes[0], sizes[-1]
     return [
-        f"{column.name!r} is {most / least:,.0f} times as large at {high!r} as at {low!r}. "
+        f"{column.name!r} is about {most / least:,.0f} times as large at {high!r} as at {low!r}. "
         "Check that the sites use one unit."
     ]
 

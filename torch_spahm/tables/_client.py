@@ -1,22 +1,22 @@
-"""A site's half. Its rows never leave it."""
+"""A site's client. Its rows never leave it."""
 
 from pathlib import Path
 from typing import Any
 
-from torch_spahm.aggregation import Arrays, Shared
+from torch_spahm import aggregation
+from torch_spahm._rounds.stages import Stage
+from torch_spahm._storage import PathLike
+from torch_spahm.aggregation import Shared
 from torch_spahm.datasets._frames import load_table
 from torch_spahm.datasets._table import Spelling
 from torch_spahm.errors import InputError
-from torch_spahm.tables._aggregator import COLUMNS, SCORES
-from torch_spahm.tables._encoding import ENCODING, Encoding
-from torch_spahm.tables._records import pack, unpack
+from torch_spahm.tables._aggregator import TableAggregator
+from torch_spahm.tables._records import unpack
 from torch_spahm.tables._settings import SETTINGS, Settings
 from torch_spahm.tables._site import Site
-from torch_spahm.tables._summary import MIN_ROWS
-from torch_spahm.tables._tasks import task_of
 
 
-class TableClient:
+class TableClient(aggregation.Site):
     """Answers a `TableAggregator` for one site.
 
     Args:
@@ -24,6 +24,7 @@ class TableClient:
         name: The site's name in the report. By default the file's.
         date_order: ``"dmy"``, ``"mdy"`` or ``"ymd"``, for dates that leave it open.
         decimal: ``"."`` or ``","``, for numbers that leave it open.
+        scores: A JSON file for this site's own scores. The server sees only their total.
     """
 
     def __init__(
@@ -33,35 +34,22 @@ class TableClient:
         *,
         date_order: str | None = None,
         decimal: str | None = None,
+        scores: PathLike | None = None,
     ) -> None:
+        super().__init__(TableAggregator()._program, None)
+        self._scores = scores
         self._source, self._spelling = table, Spelling(date_order, decimal)
         self._name = name or (Path(table).name if isinstance(table, str | Path) else "site")
         self._site = table if isinstance(table, Site) else None
 
-    def reply(self, stage: str, shared: Shared) -> Arrays:
-        """Answer the server's request for `stage`."""
+    def _find(self, stage: str, shared: Shared) -> tuple[Stage, Any]:
         if SETTINGS not in shared:
             raise InputError("Expected a request from a TableAggregator. Give the strategy one.")
         settings = unpack(shared, SETTINGS, Settings)
         if self._site is None or self._site.settings != settings:
             table = load_table(self._source, self._name, self._spelling, *settings.named)
             self._site = Site(self._name, table, settings)
-        if stage == COLUMNS:
-            return {COLUMNS: pack(self._site.summary())}
-        encoding = unpack(shared, ENCODING, Encoding)
-        task = task_of(encoding, settings.max_inducing, settings.seed, settings.fine)
-        training, _ = self._site.rows(encoding)
-        if len(training.x) < MIN_ROWS:
-            raise InputError(
-                f"{self._name}: expected at least {MIN_ROWS} rows with a usable target."
-            )
-        if not (model := _kept(shared.memory)):
-            model = task.train(*training)
-            shared.memory |= {f"model/{name}": value for name, value in model.items()}
-        if stage == SCORES:
-            return {SCORES: pack(self._site.scores(shared, model))}
-        return task.client(model, *training).reply(stage, shared)
-
-
-def _kept(memory: Arrays) -> Arrays:
-    return {k.removeprefix("model/"): v for k, v in memory.items() if k.startswith("model/")}
+        self._site.scores_file = self._scores
+        if stage in self._stages:
+            return self._stages[stage], self._site
+        return self._site.client(shared)._find(stage, shared)

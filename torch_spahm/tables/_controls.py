@@ -7,8 +7,8 @@ import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, RidgeCV
 
+from torch_spahm._column_moments import Moments
 from torch_spahm.tables._site import Rows
-from torch_spahm.tables._summary import Moments
 from torch_spahm.tables._tasks import Task
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from rich.progress import Progress
@@ -12,12 +14,12 @@ from torch_spahm.errors import InputError
 from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
 from torch_spahm.strategies._simulation import _progress_bars
 from torch_spahm.tables._aggregator import MAX_INDUCING, TableAggregator
-from torch_spahm.tables._agreement import agree
 from torch_spahm.tables._client import TableClient
 from torch_spahm.tables._controls import score_controls
+from torch_spahm.tables._encoding import ENCODING, Encoding
 from torch_spahm.tables._fused import FusedTable
-from torch_spahm.tables._records import unpack
-from torch_spahm.tables._report import FINDINGS, Findings, Report
+from torch_spahm.tables._records import from_json, unpack
+from torch_spahm.tables._report import FINDINGS, Findings, Report, SiteScores
 from torch_spahm.tables._site import Site
 from torch_spahm.tables._sources import read_sites
 from torch_spahm.tables._summary import MIN_ROWS
@@ -81,20 +83,22 @@ def fit(
         seed=seed,
     )
     settings, notes = aggregator.settings, list[str]()
-    with _progress_bars(progress) as bars:
+    with _progress_bars(progress) as bars, TemporaryDirectory() as folder:
         with _step("Reading", bars):
             tables = read_sites(sites, site_column, settings, Spelling(date_order, decimal), notes)
             everyone = [Site(name, table, settings) for name, table in tables.items()]
             members = _members(everyone, notes)
-            # The first round does this again, but would log a user's mistake and not raise it.
-            encoding, _ = agree([site.summary() for site in members], settings)
-            training, held_out = zip(*(site.rows(encoding) for site in everyone), strict=True)
-        with _step(f"Federating {len(members)} sites for {encoding.task}", bars):
-            result = _federate(aggregator, members, engine, bars)
+        files = {site: Path(folder, str(at)) for at, site in enumerate(everyone)}
+        with _step(f"Federating {len(members)} sites", bars):
+            clients = [TableClient(site, site.name, scores=files[site]) for site in members]
+            result = _federate(aggregator, clients, engine, bars)
         arrays = as_tensors(result)
-        findings = unpack(arrays, FINDINGS, Findings)
-        scored = {scores.site: scores for scores in findings.sites}
-        scores = [scored.get(site.name) or site.scores(arrays, None) for site in everyone]
+        encoding, findings = unpack(arrays, ENCODING, Encoding), unpack(arrays, FINDINGS, Findings)
+        training, held_out = zip(*(site.rows(encoding) for site in everyone), strict=True)
+        scores = [
+            from_json(file.read_bytes(), SiteScores) if file.exists() else site.scores(arrays, None)
+            for site, file in files.items()
+        ]
         controls = None
         if any(len(rows.x) for rows in held_out):
             with _step("Training on the pooled rows, to compare", bars):
@@ -112,13 +116,15 @@ def _members(everyone: Sequence[Site], notes: list[str]) -> list[Site]:
         notes.append(f"Left out of training, with under {MIN_ROWS} rows for it: {', '.join(idle)}.")
     if len(members) < 2:
         raise InputError(f"Expected two sites to train, got {len(members)}. {notes[-1]}")
+    for site in members:
+        _ = site.summaries  # a column that cannot be read is raised here, and not in a round
     return members
 
 
 def _federate(
-    aggregator: TableAggregator, sites: Sequence[Site], engine: Any, bars: Progress
+    aggregator: TableAggregator, clients: Sequence[TableClient], engine: Any, bars: Progress
 ) -> Any:
-    clients, count = [TableClient(site, site.name) for site in sites], len(sites)
+    count = len(clients)
     strategy = _Unanimous(
         fraction_evaluate=0,
         min_available_nodes=count,
@@ -137,7 +143,7 @@ class _Unanimous(SPAHMStrategy):
     def aggregate_train(self, server_round: int, replies: Any) -> Any:
         arrays, metrics = super().aggregate_train(server_round, replies)
         if arrays is None:
-            raise InputError(f"Round {server_round} failed, for the reason logged above.")
+            raise InputError(self._server.failure)
         return arrays, metrics
 
 

@@ -14,14 +14,22 @@ T = TypeVar("T")
 _adapter: Any = cache(TypeAdapter)
 
 
+def to_json(record: Any) -> bytes:
+    return _adapter(type(record)).dump_json(record)
+
+
+def from_json(text: str | bytes, kind: type[T]) -> T:
+    return _adapter(kind).validate_json(text)
+
+
 def pack(record: Any) -> Tensor:
-    return pack_words([_adapter(type(record)).dump_json(record).decode()])
+    return pack_words([to_json(record).decode()])
 
 
 def unpack(arrays: Arrays, name: str, kind: type[T]) -> T:
     """Read ``arrays[name]``, and hold each field to its annotation."""
     try:
-        return _adapter(kind).validate_json("".join(unpack_words(arrays, name)))
+        return from_json("".join(unpack_words(arrays, name)), kind)
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, (name, *fault["loc"])))

@@ -9,11 +9,11 @@ import pandas as pd
 from pydantic import NonNegativeInt
 
 from torch_spahm._arrays import as_tensors
+from torch_spahm._column_moments import Moments
 from torch_spahm.plots import Figure
 from torch_spahm.plots._sites import plot_sites
 from torch_spahm.tables._fused import FusedTable
 from torch_spahm.tables._records import unpack
-from torch_spahm.tables._summary import Moments
 from torch_spahm.tables._tasks import task_of
 
 FINDINGS = "table/findings"
@@ -32,8 +32,15 @@ class SiteScores:
 
 @dataclass(frozen=True)
 class Findings:
+    """`tally` counts the sites that did better and worse fused, where `sites` is only a total."""
+
     notes: list[str]
     sites: list[SiteScores]
+    tally: tuple[int, int] | None = None
+
+
+def tally(sites: Sequence[SiteScores]) -> tuple[int, int]:
+    return sum(site.gain.mean > 0 for site in sites), sum(site.gain.mean < 0 for site in sites)
 
 
 class Report:
@@ -74,11 +81,15 @@ class Report:
             for m, total in totals.items()
             if total.count == sum(held_out) > 0
         }
-        self.verdict = _verdict([site.gain for site in sites], sum(held_out))
+        gain = Moments.pooled(site.gain for site in sites)
+        self.verdict = _verdict(gain, *(findings.tally or tally(sites)), sum(held_out))
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Any]) -> "Report":
-        """Read a `TableAggregator`'s result. It has no pooled model, as nobody has all the rows."""
+        """Read a `TableAggregator`'s result. It has one row, for all the sites together.
+
+        It has no pooled model, as nobody has all the rows.
+        """
         model = FusedTable.from_arrays(arrays)
         return cls(model, unpack(as_tensors(arrays), FINDINGS, Findings))
 
@@ -108,13 +119,12 @@ class Report:
         return "\n".join([*self.notes, self.heading, table, self.verdict])
 
 
-def _verdict(gains: Sequence[Moments], held_out: int) -> str:
+def _verdict(total: Moments, better: int, worse: int, held_out: int) -> str:
     """Judge the paired losses. A difference counts if it is over twice its standard error."""
     if not held_out:
         return "No rows were held out, so there are no scores."
-    if not (total := Moments.pooled(gains)).count:
+    if not total.count:
         return "The held-out sites have no model of their own to compare with."
-    better, worse = (sum(sign * g.mean > 0 for g in gains) for sign in (1, -1))
     tally = f"The fused model scored better at {better} site(s) and worse at {worse}."
     if (total.count - 1) * total.mean**2 <= 4 * total.variance:
         return f"Federating did not clearly help: the difference is within chance. {tally}"

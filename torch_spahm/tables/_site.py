@@ -1,21 +1,27 @@
-"""One site's table: its summary, its encoded rows, and its scores."""
+"""One site's table: its summaries, its encoded rows, its own model and its scores."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from torch_spahm.aggregation import Arrays
+from torch_spahm import aggregation
+from torch_spahm._atomic import PathLike, atomic_path
+from torch_spahm._column_moments import Moments
+from torch_spahm.aggregation import Arrays, Shared
 from torch_spahm.datasets._names import require, resolve
 from torch_spahm.datasets._table import Table, is_filled
 from torch_spahm.errors import InputError
 from torch_spahm.tables._columns import take
 from torch_spahm.tables._encoding import ENCODING, Encoding
 from torch_spahm.tables._holdout import held_out
-from torch_spahm.tables._records import unpack
+from torch_spahm.tables._records import to_json, unpack
 from torch_spahm.tables._report import SiteScores
 from torch_spahm.tables._settings import Settings
-from torch_spahm.tables._summary import MIN_ROWS, Moments, Summary, summarize
-from torch_spahm.tables._tasks import task_of
+from torch_spahm.tables._summary import MIN_ROWS, Summary, summarize
+from torch_spahm.tables._tasks import Task, task_of
+
+_MODEL = "model/"
 
 
 class Rows(NamedTuple):
@@ -37,8 +43,11 @@ class Site:
         self._is_held = held_out(self.table, settings)
         self.num_training = int((~self._is_held).sum())
         self._encoded: tuple[Encoding, Rows, Rows] | None = None
+        self.scores_file: PathLike | None = None
 
-    def summary(self) -> Summary:
+    @cached_property
+    def summaries(self) -> tuple[dict[str, Summary], Summary | None]:
+        """Of the training rows: each input column's by name, and the target's."""
         if self.num_training < MIN_ROWS:
             raise InputError(
                 f"{self.name}: expected at least {MIN_ROWS} training rows, got {self.num_training}."
@@ -49,9 +58,8 @@ class Site:
         names = [name for name in present if name not in unwanted.values()]
         if settings.features is not None:
             names = list(resolve(settings.features, present).values())
-        target = None if self._target is None else summarize(table, self._target, is_target=True)
-        columns = {name: summarize(table, name) for name in names}
-        return Summary(self.name, self.num_training, self.unlabelled, columns, target)
+        target = None if self._target is None else summarize(table, self._target)
+        return {name: summarize(table, name) for name in names}, target
 
     def rows(self, encoding: Encoding) -> tuple[Rows, Rows]:
         """Return the training rows and the held-out ones."""
@@ -64,11 +72,35 @@ class Site:
             self._encoded = encoding, Rows(x[trains], y[trains]), Rows(x[tests], y[tests])
         return self._encoded[1:]
 
+    def model(self, shared: Shared) -> Arrays:
+        """Return this site's own model, which it trains once and keeps between rounds."""
+        if not any(name.startswith(_MODEL) for name in shared.memory):
+            task, training, _ = self._task(shared)
+            if len(training.x) < MIN_ROWS:
+                raise InputError(
+                    f"{self.name}: expected at least {MIN_ROWS} rows with a usable target."
+                )
+            shared.memory |= {_MODEL + k: v for k, v in task.train(*training).items()}
+        return {k.removeprefix(_MODEL): v for k, v in shared.memory.items() if k.startswith(_MODEL)}
+
+    def client(self, shared: Shared) -> aggregation.Site:
+        """Return the client that answers for this site's own model."""
+        task, training, _ = self._task(shared)
+        return task.client(self.model(shared), *training)
+
+    def keep(self, scores: SiteScores) -> None:
+        if self.scores_file is not None:
+            with atomic_path(self.scores_file) as scratch:
+                scratch.write_bytes(to_json(scores))
+
+    def _task(self, shared: Arrays) -> tuple[Task, Rows, Rows]:
+        encoding, settings = unpack(shared, ENCODING, Encoding), self.settings
+        task = task_of(encoding, settings.max_inducing, settings.seed, settings.fine)
+        return task, *self.rows(encoding)
+
     def scores(self, result: Arrays, own_model: Arrays | None) -> SiteScores:
         """Score the fused model and, if it has one, this site's own."""
-        encoding = unpack(result, ENCODING, Encoding)
-        task = task_of(encoding, self.settings.max_inducing, self.settings.seed, self.settings.fine)
-        training, held = self.rows(encoding)
+        task, training, held = self._task(result)
         fused = local = np.full(len(held.x), np.nan)
         if len(held.x):
             fused = task.losses(task.fused.from_arrays(result), *held)

@@ -10,9 +10,9 @@ from scipy.stats import Covariance, multivariate_normal
 from sklearn.impute import KNNImputer
 
 from torch_spahm import gp, mixtures
-from torch_spahm.aggregation import Aggregator, Arrays, Client, Fused, run_rounds
-from torch_spahm.gp._classifier import Classifier, fit_classifier, probabilities
-from torch_spahm.tables._encoding import Encoding
+from torch_spahm.aggregation import Arrays, Fused, Program, Site, run_rounds
+from torch_spahm.gp._learners.classification import Classifier, fit_classifier, probabilities
+from torch_spahm.tables._encoding import Encoding, TaskName
 
 LEARNING_ROWS = 2000
 """The most rows of a site that set its points and kernel, or its first clusters."""
@@ -20,7 +20,7 @@ LEARNING_ROWS = 2000
 _ROWS_PER_POINT = 5  # a point starts as the average of this many
 _ITERATIONS = 100
 _EM_ROUNDS = 10
-_REFINEMENT_ROUNDS, _REFINEMENT_ROWS = 4, 10_000
+_REFINEMENT_ROUNDS, _REFINEMENT_ROWS = 3, 10_000
 _Z95 = float(ndtri(0.975))
 
 Predictions = dict[str, np.ndarray]
@@ -44,14 +44,14 @@ class Task:
     metric: ClassVar[str]
     fused: ClassVar[type[Fused]] = gp.FusedGP
 
-    def aggregator(self) -> Aggregator:
+    def program(self) -> Program:
         raise NotImplementedError
 
     def train(self, x: np.ndarray, y: np.ndarray) -> Arrays:
         """Return a site's own model, as tensors that it can keep between rounds."""
         raise NotImplementedError
 
-    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Client:
+    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Site:
         raise NotImplementedError
 
     def predict(self, fused: Any, x: np.ndarray) -> Predictions:
@@ -70,8 +70,8 @@ class Task:
         """Return what one client predicts with, finished as a federation's model is."""
         return self.fused.from_arrays(run_rounds(self._finishing(), [self.client(model, x, y)]))
 
-    def _finishing(self) -> Aggregator:
-        return self.aggregator()
+    def _finishing(self) -> Program:
+        return self.program()
 
     @property
     def _rows(self) -> int:
@@ -88,7 +88,7 @@ class Regression(Task):
     def _mode(self) -> str:
         return "fine" if self.fine else "exact"
 
-    def aggregator(self) -> Aggregator:
+    def program(self) -> Program:
         return gp.GPAggregator(
             self._mode,
             max_inducing=self.max_inducing,
@@ -97,7 +97,7 @@ class Regression(Task):
             seed=self.seed,
         )
 
-    def _finishing(self) -> Aggregator:
+    def _finishing(self) -> Program:
         # One client has already trained its points and kernel on the bound that refining climbs.
         return gp.GPAggregator(self._mode, refinement_rounds=0, seed=self.seed)
 
@@ -105,7 +105,7 @@ class Regression(Task):
         budget = {"max_iterations": _ITERATIONS, "max_rows": self._rows}
         return gp.fit_sparse_gp(x, y, self._num_points(x), self.seed, **budget).state_dict()
 
-    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Client:
+    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Site:
         return gp.GPClient(_loaded(gp.SparseGP(torch.zeros(1, x.shape[1])), model), x, y)
 
     def predict(self, fused: gp.FusedGP, x: np.ndarray) -> Predictions:
@@ -127,7 +127,7 @@ class Regression(Task):
 class Classification(Task):
     metric = "accuracy"
 
-    def aggregator(self) -> Aggregator:
+    def program(self) -> Program:
         return gp.GPAggregator("refine", max_inducing=self.max_inducing, seed=self.seed)
 
     def train(self, x: np.ndarray, y: np.ndarray) -> Arrays:
@@ -137,7 +137,7 @@ class Classification(Task):
     def alone(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Classifier:
         return _loaded(Classifier(torch.zeros(1, x.shape[1]), len(self._classes)), model)
 
-    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Client:
+    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Site:
         return gp.GPClient(self.alone(model, x, y), x, y)
 
     def predict(self, fused: gp.FusedGP, x: np.ndarray) -> Predictions:
@@ -166,7 +166,7 @@ class Clustering(Task):
     metric = "log_likelihood"
     fused = mixtures.FusedMixture
 
-    def aggregator(self) -> Aggregator:
+    def program(self) -> Program:
         return mixtures.MixtureAggregator(_EM_ROUNDS, seed=self.seed)
 
     def train(self, x: np.ndarray, y: np.ndarray) -> Arrays:
@@ -174,7 +174,7 @@ class Clustering(Task):
         own = mixtures.DirichletProcessMixture(random_state=self.seed).fit(some)
         return mixtures.fuse_models([own]).to_arrays()
 
-    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Client:
+    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Site:
         return mixtures.MixtureClient(
             mixtures.FusedMixture.from_arrays(model).model, self._filled(x)
         )
@@ -208,9 +208,15 @@ class Clustering(Task):
         return joint
 
 
+TASKS: dict[TaskName, type[Task]] = {
+    "regression": Regression,
+    "classification": Classification,
+    "clustering": Clustering,
+}
+
+
 def task_of(encoding: Encoding, max_inducing: int = 1, seed: int = 0, fine: bool = False) -> Task:
-    kinds = {"regression": Regression, "classification": Classification, "clustering": Clustering}
-    return kinds[encoding.task](encoding, max_inducing, seed, fine=fine)
+    return TASKS[encoding.task](encoding, max_inducing, seed, fine=fine)
 
 
 def _loaded(blank: Any, state: Arrays) -> Any:

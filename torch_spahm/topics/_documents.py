@@ -1,5 +1,6 @@
 """Bags of words under fixed topics: their expected counts, and how well they are predicted."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numba import njit
 from scipy.sparse import csr_array
 from sklearn.utils import check_array
 
+from torch_spahm._columns import column_names
 from torch_spahm.errors import InputError
 
 _ITERATIONS = 30
@@ -126,3 +128,13 @@ def _expect(
             for k in range(size):
                 totals[word, k] += scales[cell] * rows[cell, k] * weights[k]
     return by_document, totals
+
+
+def in_words(documents: Any, words: Sequence[str]) -> Any:
+    """Line a data frame's columns up with a model's words. A word that it lacks has no count."""
+    names = column_names(documents)
+    if not (words and names) or set(names).isdisjoint(words):
+        return documents  # its names are not words, so it is taken by position
+    if len(set(names)) < len(names):
+        raise InputError("Expected documents with one column a word, got a word twice.")
+    return documents.reindex(columns=list(words), fill_value=0).to_numpy()

@@ -13,6 +13,7 @@ from torch_spahm._arrays import pack_words, unpack_words
 from torch_spahm._checks import require_count
 from torch_spahm.aggregation import Arrays, Fused
 from torch_spahm.errors import InputError
+from torch_spahm.topics._documents import in_words
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,9 +51,11 @@ class FusedLDA(Fused):
                 "them from its second round on."
             )
         totals = arrays["atoms"].numpy(force=True)
+        model = _build_model(totals, *arrays["priors"].tolist())
+        model.words_ = unpack_words(arrays, "vocabulary")
         return cls(
-            model=_build_model(totals, *arrays["priors"].tolist()),
-            vocabulary=unpack_words(arrays, "vocabulary") or [*map(str, range(totals.shape[1]))],
+            model=model,
+            vocabulary=model.words_ or [*map(str, range(totals.shape[1]))],
             counts=arrays["counts"].numpy(force=True),
         )
 
@@ -67,10 +70,23 @@ class FusedLDA(Fused):
 
 
 class _LDA(LatentDirichletAllocation):
-    """scikit-learn's `perplexity`, alone of its methods, needs documents of the model's dtype."""
+    """Reads a data frame's columns by word."""
+
+    words_: list[str] = []  # noqa: RUF012
+
+    def transform(self, X: Any, **options: Any) -> np.ndarray:
+        return super().transform(in_words(X, self.words_), **options)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        return super().score(in_words(X, self.words_), y)
+
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        return super().partial_fit(in_words(X, self.words_), y)
 
     def perplexity(self, X: Any, sub_sampling: bool = False) -> float:
-        return super().perplexity(check_array(X, "csr", dtype=np.float64), sub_sampling)
+        """scikit-learn's own, alone of its methods, needs documents of the model's dtype."""
+        documents = check_array(in_words(X, self.words_), "csr", dtype=np.float64)
+        return super().perplexity(documents, sub_sampling)
 
 
 def _build_model(totals: np.ndarray, alpha: float, eta: float) -> LatentDirichletAllocation:

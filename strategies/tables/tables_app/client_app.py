@@ -15,6 +15,7 @@ def train(context: Context, shared: Shared) -> TableClient:
         config.get("client-id"),
         date_order=config.get("date-order"),
         decimal=config.get("decimal"),
+        scores=config.get("scores"),
     )
 
 

@@ -29,7 +29,6 @@ def main(grid: Grid, context: Context) -> None:
         fine=bool(config["fine"]),
         seed=int(config["seed"]),
     )
-    # The result holds every site's scores, so it stays here.
     strategy = SPAHMStrategy(
         fraction_evaluate=0,
         min_available_nodes=int(config["min-nodes"]),

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from torch_spahm.gp._fine import points
-from torch_spahm.gp._fine.layer import FineLayer
+from torch_spahm.gp._maths import fine_points as points
+from torch_spahm.gp._maths.fine_layer import FineLayer
 
 _BISECTIONS = 12
 

@@ -19,9 +19,10 @@ from torch_spahm.experiments.noaa._federation import Federated, federate
 from torch_spahm.experiments.noaa._scores import Fitted, Prediction, Predictor
 from torch_spahm.experiments.noaa._settings import FINE_METHODS, Settings
 from torch_spahm.experiments.noaa._task import Rows, Split, pool
-from torch_spahm.gp._fine import rounds as fine
-from torch_spahm.gp._fine.layer import FineLayer
-from torch_spahm.gp._points import most_informative
+from torch_spahm.gp._maths.fine_layer import FineLayer, join
+from torch_spahm.gp._maths.points import most_informative
+from torch_spahm.gp._modes import MODES
+from torch_spahm.gp._stages import fine
 
 LOCAL_POINTS = 50
 _KMEANS_ROWS = 30_000
@@ -72,16 +73,11 @@ class Trial:
     @cached_property
     def fine_uploads(self) -> FineLayer:
         """The points that the states sent for the fine layer, before they were matched."""
-        arrays, settings = self.matched("fine").arrays, self.settings
-        state = {"_fine_rows": torch.tensor(len(self.pooled_rows), dtype=torch.float64)}
-        asked = {
-            **arrays,
-            **fine.request(fine.POINTS, state, settings.min_rows, settings.fine_points),
-        }
+        arrays = self.matched("fine").arrays
+        survey = fine.Survey(torch.tensor(len(self.pooled_rows), dtype=torch.float64))
+        asked = self._aggregator("fine").request(fine.POINTS, {**arrays, **survey.write()})
         states = zip(self.local_models, self.split.train, strict=True)
-        return fine.join(
-            arrays, [gp.GPClient(m, s.x, s.y).reply(fine.POINTS, asked) for m, s in states]
-        )
+        return join(arrays, [gp.GPClient(m, s.x, s.y).reply(fine.POINTS, asked) for m, s in states])
 
     def federate(self, mode: str, points: Tensor | None = None) -> Federated:
         aggregator, engine = self._aggregator(mode, points), self.settings.engine
@@ -91,7 +87,7 @@ class Trial:
         return gp.GPAggregator(
             mode,
             max_inducing=self.settings.max_inducing,
-            learning_steps=self.settings.learning_steps if mode in ("exact", "fine") else None,
+            refinement_rounds=self.settings.refinement_rounds if MODES[mode].plan else None,
             learning_rows=self.settings.learning_rows,
             min_rows=self.settings.min_rows,
             max_fine_points=self.settings.fine_points,

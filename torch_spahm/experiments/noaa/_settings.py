@@ -35,8 +35,7 @@ class Settings:
         rows: Training rows in each state, or None for all that are not held out.
         lag: Whether the previous day's temperature is a feature.
         max_inducing: The most fused points. Past it, the most informative are kept.
-        learning_steps: Gradient steps up the pooled bound in the methods that send exact sums, or
-            None for two rounds in which the server learns by itself.
+        refinement_rounds: In the methods that send exact sums, or None for their default.
         learning_rows: The most rows of a state that this learning reads. The last sums read all.
         split: What is held out: any rows, some stations, or the last days.
         min_rows: The fewest rows that a point of the fine layer stands for.
@@ -54,7 +53,7 @@ class Settings:
     lag: bool = True
     engine: Engine = "embedded"
     max_inducing: int = 300
-    learning_steps: int | None = None
+    refinement_rounds: int | None = None
     learning_rows: int = 2000
     split: HoldOut = "rows"
     min_rows: int = 3
@@ -76,5 +75,5 @@ def noaa_settings(methods: str | None, *, lag: bool, **options: Any) -> Settings
 
 def demo_settings(methods: str | None, engine: Engine) -> Settings:
     chosen = choose_methods(methods, METHODS, default=(*_BASELINES, "spahm", "spahm-fine"))
-    budget: dict[str, Any] = {"max_inducing": 150, "learning_steps": 0, "local_iterations": 30}
+    budget: dict[str, Any] = {"max_inducing": 150, "refinement_rounds": 0, "local_iterations": 30}
     return Settings(chosen, rows=None, engine=engine, test_rows=2000, **budget)

@@ -11,7 +11,7 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from torch_spahm.errors import InputError
-from torch_spahm.gp._posterior import as_distribution
+from torch_spahm.gp._maths.posterior import as_distribution
 
 _DRAWS = 64
 

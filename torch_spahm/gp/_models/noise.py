@@ -6,7 +6,7 @@ import torch
 from gpytorch.likelihoods import GaussianLikelihood, MultitaskGaussianLikelihood
 from torch import Tensor
 
-from torch_spahm.gp._hyperparameters import Slot
+from torch_spahm.gp._maths.hyperparameters import Slot
 
 
 def read_noise(likelihood: Any, tasks: tuple[int, ...]) -> Tensor | None:

@@ -13,11 +13,11 @@ from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.operators import KernelLinearOperator
 from torch import Tensor
 
-from torch_spahm.gp._hyperparameters import Slot, slots_of
+from torch_spahm.gp._maths.hyperparameters import Slot, slots_of
+from torch_spahm.gp._maths.posterior import Basis, LazyCovariance, Posterior
+from torch_spahm.gp._maths.prior import MeanAndKernel, Prior
+from torch_spahm.gp._maths.sums import row_sums
 from torch_spahm.gp._models.view import ModelView, UnsupportedModelError
-from torch_spahm.gp._posterior import Basis, LazyCovariance, Posterior
-from torch_spahm.gp._prior import MeanAndKernel, Prior
-from torch_spahm.gp._sums import row_sums
 
 _BUFFERS = ("fused_mean", "fused_root", "fused_jitter", "fused_for")
 

@@ -7,7 +7,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
-from torch_spahm.gp._hyperparameters import slots_of
+from torch_spahm.gp._maths.hyperparameters import slots_of
 
 _HOLD_STATISTICS = (torch.nn.modules.batchnorm._NormBase, gpytorch.utils.grid.ScaleToBounds)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_spahm.gp._prior import Units
+from torch_spahm.gp._maths.prior import Units
 
 
 def is_botorch_wrapper(model: Any) -> bool:

@@ -9,10 +9,10 @@ import torch
 from gpytorch import variational
 from torch import Tensor
 
-from torch_spahm.gp import _jitter
-from torch_spahm.gp._linalg import eye_like, root_of_inverse, solve_lower, times
+from torch_spahm.gp._maths.linalg import eye_like, root_of_inverse, solve_lower, times
+from torch_spahm.gp._maths.posterior import Basis, Posterior
+from torch_spahm.gp._models.jitter import BUFFER, release_jitter, store_jitter
 from torch_spahm.gp._models.view import ModelView, UnsupportedModelError
-from torch_spahm.gp._posterior import Basis, Posterior
 
 _Cholesky = variational.CholeskyVariationalDistribution
 _Natural = variational.NaturalVariationalDistribution
@@ -75,7 +75,7 @@ class VariationalView(ModelView):
     def hold(self, posterior: Posterior, points: Tensor) -> None:
         strategy, units = self.holder, self.units
         self.place(units.inward(points))
-        _jitter.store_jitter(strategy, self._jitter_above_rounding(posterior))
+        store_jitter(strategy, self._jitter_above_rounding(posterior))
         moved = posterior.moved(self.points, strategy.jitter_val * units.scale**2)
         mean, root = moved.mean, moved.root
         if not self.whitened:
@@ -101,10 +101,10 @@ class VariationalView(ModelView):
         kind = self._given_kind()
         is_full = f"{prefix}_variational_distribution.chol_variational_covar" in state
         self._new_distribution(_Cholesky if is_full and kind in (_MeanField, _Delta) else kind)
-        if prefix + _jitter.BUFFER in state:
-            _jitter.store_jitter(self.holder, float(state[prefix + _jitter.BUFFER]))
+        if prefix + BUFFER in state:
+            store_jitter(self.holder, float(state[prefix + BUFFER]))
         else:
-            _jitter.release_jitter(self.holder)
+            release_jitter(self.holder)
 
     def _given_kind(self) -> Any:
         """Return the class of distribution that the model was built with, before any widening."""

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from torch_spahm.errors import InputError
-from torch_spahm.gp._blueprint import build, describe
-from torch_spahm.gp._hyperparameters import TRANSFORMS, Slot, slots_of, split
+from torch_spahm.gp._maths.blueprint import build, describe
+from torch_spahm.gp._maths.hyperparameters import TRANSFORMS, Slot, slots_of, split
+from torch_spahm.gp._maths.posterior import Posterior
+from torch_spahm.gp._maths.prior import MeanAndKernel, Prior, Units, summarize
 from torch_spahm.gp._models import transforms
 from torch_spahm.gp._models.likelihoods import learned_mixing
 from torch_spahm.gp._models.noise import read_noise, write_noise
-from torch_spahm.gp._posterior import Posterior
-from torch_spahm.gp._prior import MeanAndKernel, Prior, Units, summarize
 
 OWN_UPLOAD, FEATURE_NAMES = "own_upload", "feature_names_json"
 RECORDS = (OWN_UPLOAD, FEATURE_NAMES)

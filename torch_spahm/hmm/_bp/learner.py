@@ -90,7 +90,7 @@ def fit_bphmm(
         raise InputError(f"annealing: expected a number from 0 to 1, got {annealing!r}.")
     if monitor is not None and not callable(monitor):
         raise InputError(f"monitor: expected a function or None, got {monitor!r}.")
-    frames = as_sequences(sequences)
+    frames, names = as_sequences(sequences)
     if short := [i for i, own in enumerate(frames) if len(own) <= lags]:
         raise InputError(f"Sequence {short[0]}: autoregressive emissions need 2 frames, got 1.")
     whole, channels = Windows(frames, lags), _informative(frames)
@@ -111,7 +111,7 @@ def fit_bphmm(
     trace = np.array([(n, *row) for n, chain in enumerate(running) for row in chain.trace])
     best = max((own.best for own in running), key=lambda best: best.log_joint)
     model = replace(best.model, data=whole, emissions=replace(model.emissions, width=whole.width))
-    return summarise(_state_of(model, labels_of(best), lags), trace)
+    return summarise(_state_of(model, labels_of(best), lags), trace, names)
 
 
 def _informative(frames: list[np.ndarray]) -> np.ndarray:

@@ -62,7 +62,7 @@ class BPHMM(HMM):
             raise FormatError(f"{path} is damaged: {error}") from error
 
 
-def summarise(state: State, trace: np.ndarray) -> BPHMM:
+def summarise(state: State, trace: np.ndarray, names: list[str] | None) -> BPHMM:
     """Leave out the behaviours that hold no frame, and number the others from the largest down."""
     model, sizes = state.model, {k: own.scatter[0, 0] for k, own in state.library.items()}
     kept = sorted(filter(sizes.get, sizes), key=lambda k: -sizes[k])
@@ -78,5 +78,6 @@ def summarise(state: State, trace: np.ndarray) -> BPHMM:
         num_sequences=len(paths),
         width=model.data.width,
         noise_prior=model.emissions.noise_weight,
+        names=names,
     )
     return BPHMM(parameters, [*map(torch.from_numpy, paths)], trace)

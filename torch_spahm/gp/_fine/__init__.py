@@ -1,1 +1,0 @@
-"""The fine layer: a short-range GP on the residuals of the shared model."""

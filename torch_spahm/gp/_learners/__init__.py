@@ -1,0 +1,1 @@
+"""Small GPs for sites that bring no model of their own."""

@@ -1,0 +1,108 @@
+"""A site's model and its rows."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_spahm._columns import column_names
+from torch_spahm.aggregation import Arrays
+from torch_spahm.errors import InputError
+from torch_spahm.gp._maths.posterior import Posterior
+from torch_spahm.gp._maths.prior import Prior, decode
+from torch_spahm.gp._maths.sums import Sums, row_sums
+from torch_spahm.gp._models import open_model
+from torch_spahm.gp._models.likelihoods import known_noise, learned_mixing, require_labels, sites
+from torch_spahm.gp._rows import as_rows
+
+
+class Local:
+    """The arguments are `GPClient`'s.
+
+    Attributes:
+        rows: Inputs (N, D) and targets (*tasks, N), if there are any.
+    """
+
+    def __init__(self, model: Any, x: Any, y: Any, likelihood: Any) -> None:
+        self.view = view = open_model(model, likelihood)
+        view.require_fusable()
+        if (x is None) != (y is None):
+            raise InputError("Expected both x and y, or neither.")
+        self.names = view.feature_names or column_names(x)
+        rows = view.stored_rows() if x is None else (x, y)
+        self.rows = None
+        if rows is not None:
+            has_labels = np.ndim(rows[1]) == 1 and not self.is_gaussian
+            tasks = () if has_labels else view.tasks
+            x, y = as_rows(rows[0], rows[1], view.width, tasks, self.names)
+            self.rows = x.to(view.device), y.to(view.device)
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.view.noise is not None or known_noise(self.view.likelihood) is not None
+
+    def like(self, request: Arrays) -> Prior | None:
+        """Read this site's own prior only if the request's cannot be built without it."""
+        return self.view.prior() if "custom" in decode(request["blueprint"]) else None
+
+    def observations(
+        self, posterior: Posterior | None, noise: Tensor | None, most: int | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return inputs, and Gaussian observations and precisions that stand for the targets.
+
+        Args:
+            posterior: The q under which they stand for labels or counts.
+            noise: For Gaussian rows whose own noise is not known. By default the model's.
+            most: Read only this many rows, and the same ones every time.
+        """
+        (x, y), view = self.require_rows(), self.view
+        chosen: Any = slice(None)
+        if most is not None and len(x) > most:
+            chosen = np.random.default_rng(0).choice(len(x), most, replace=False)
+        if posterior is not None and not self.is_gaussian:
+            require_labels(view.likelihood, y)
+            x, y = x[chosen], y[..., chosen]
+            return x, *sites(view.likelihood, y, posterior.mean_at(x), posterior.variance_at(x))
+        precision = self._variances(view.noise if noise is None else noise).reciprocal()
+        return x[chosen], y[..., chosen], precision.expand_as(y)[..., chosen]
+
+    def own_sums(self, posterior: Posterior) -> Sums | None:
+        """Sum the observations under the model's own q, if the rows and the likelihood allow."""
+        view, known = self.view, known_noise(self.view.likelihood)
+        if self.rows is None or view.likelihood is None:
+            return None
+        is_other_size = known is not None and known.shape[-1] != len(self.rows[0])
+        if is_other_size or learned_mixing(view.likelihood) is not None:
+            return None
+        return row_sums(posterior.basis, *self.observations(posterior, None))
+
+    def require_gaussian(self) -> None:
+        if not self.is_gaussian:
+            found = type(self.view.likelihood).__name__ if self.view.likelihood else "none"
+            advice = "Use" if self.view.likelihood else "Pass the model's likelihood, or use"
+            raise InputError(
+                f"The exact and personal modes need a Gaussian likelihood, got {found}. "
+                f"{advice} mode='posterior' or mode='refine'."
+            )
+
+    def require_rows(self) -> tuple[Tensor, Tensor]:
+        if self.view.likelihood is None:
+            raise InputError("The refine mode needs the model's likelihood: pass it too.")
+        if self.rows is None:
+            raise InputError(
+                "The exact, personal and refine modes need the client's rows: pass x and y."
+            )
+        return self.rows
+
+    def _variances(self, noise: Tensor | None) -> Tensor:
+        self.require_gaussian()
+        if (known := known_noise(self.view.likelihood)) is None:
+            assert noise is not None
+            return noise[..., None]
+        if known.shape[-1] != (count := len(self.require_rows()[0])):
+            raise InputError(
+                f"Expected a noise for each of {count} rows in the "
+                f"{type(self.view.likelihood).__name__}, got {known.shape[-1]}."
+            )
+        return known.to(self.view.device, torch.float64) * self.view.units.scale[..., None] ** 2

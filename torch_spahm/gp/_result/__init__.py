@@ -1,0 +1,1 @@
+"""What a federation of GPs ends with."""

@@ -1,0 +1,141 @@
+"""Both halves of the fine layer's two rounds: agreeing on its scales, and matching its points."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from torch_spahm._checks import require_shapes
+from torch_spahm._inputs import MAX_ATOMS_PER_CLIENT
+from torch_spahm._rounds.aggregator import public
+from torch_spahm._rounds.stages import Record
+from torch_spahm._rounds.totals import add_up
+from torch_spahm.aggregation import Aggregate, Arrays, Match
+from torch_spahm.errors import InputError
+from torch_spahm.gp._maths.fine_layer import BY_POINT, FineLayer, each_row, join
+from torch_spahm.gp._maths.fine_points import average, group, match, refitted
+from torch_spahm.gp._maths.fine_scales import Scales, agree, kernel_of, learn_scales
+from torch_spahm.gp._messages import Layout, on_device
+from torch_spahm.gp._models.local import Local
+from torch_spahm.gp._result.fused import read_fused
+
+if TYPE_CHECKING:
+    from torch_spahm.gp._aggregator import GPAggregator
+
+POINTS = "match/fine"
+
+# The clients send this many times the budget, and the match decides where points can be spared.
+_SURPLUS = 3
+_CHECKED_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Survey(Record):
+    fine_rows: Tensor  # of all the sites
+
+
+def scales(server: "GPAggregator") -> Match:
+    """Each site shows its own scales, since their median is no sum."""
+
+    def upload(site: Local, shared: Arrays) -> Arrays:
+        x, residuals, coarse = _residuals(site, shared)
+        found = learn_scales(x, residuals, coarse)._asdict() | {"num_rows": len(x)}
+        return {name: torch.tensor(value, dtype=torch.float64) for name, value in found.items()}
+
+    def check(state: Arrays, reply: Arrays) -> None:
+        shapes = dict.fromkeys(("gain", "gain_variance", "num_rows"), ())
+        require_shapes(reply, {"position": (Layout.of(state).width + 1,), **shapes})
+        if reply["num_rows"] < 1 or reply["gain_variance"] < 0:
+            raise InputError("expected a row or more, and a gain_variance of at least 0")
+
+    def combine(state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
+        found = [
+            Scales(r["position"].numpy(force=True), float(r["gain"]), float(r["gain_variance"]))
+            for r in replies
+        ]
+        rows = state["atoms"].new_tensor(sum(int(reply["num_rows"]) for reply in replies))
+        return Aggregate({**state, **kernel_of(agree(found), rows), **Survey(rows).write()})
+
+    return Match("scales", upload=upload, check=check, combine=combine)
+
+
+def is_needless(state: Arrays) -> bool:
+    """Whether the sites found nothing at short range."""
+    return "share/fine" not in state
+
+
+def points(server: "GPAggregator") -> Match:
+    def request(state: Arrays) -> Arrays:
+        rate = _SURPLUS * server.max_fine_points / Survey.read(state).fine_rows
+        return public(state) | {"min_rows": torch.tensor(server.min_rows), "points_per_row": rate}
+
+    def check(state: Arrays, reply: Arrays) -> None:
+        count, width = len(reply["atoms"]), Layout.of(state).width
+        require_shapes(reply, {"atoms": (count, width), "values": (count,), "rows": (count,)})
+        require_shapes(reply, {"scatter": (), "misfit": (2,)})
+        if (reply["rows"] < server.min_rows).any() or reply["scatter"] < 0:
+            raise InputError(
+                f"expected points of at least {server.min_rows} rows, and no negative scatter"
+            )
+
+    def combine(state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
+        device = server.device or replies[0]["atoms"].device
+        replies = [on_device(reply, device) for reply in replies]
+        local = join(on_device(state, device), replies)
+        layer, assignments = _fuse(local, replies, server.max_fine_points, server.seed)
+        return Aggregate({**state, **layer.write()}, assignments)
+
+    return Match(POINTS, request=request, upload=_upload_points, check=check, combine=combine)
+
+
+def _residuals(site: Local, shared: Arrays) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the inputs (N, D), their residuals (N,), and the shared model's points (M, D)."""
+    shared = on_device(shared, site.view.device)
+    model, (x, y) = read_fused(shared, site.like(shared)), site.require_rows()
+    return x, y - model._mean_at(x), model.inducing_points
+
+
+def _upload_points(site: Local, shared: Arrays) -> Arrays:
+    (x, residuals, _), asked = _residuals(site, shared), on_device(shared, site.view.device)
+    count = min(math.ceil(len(x) * asked["points_per_row"]), MAX_ATOMS_PER_CLIENT)
+    rows = join(asked, [each_row(x, residuals)])
+    if len(x) < (min_rows := int(asked["min_rows"])):
+        own, scatter, misfit = rows.take(x.new_zeros(0).long()), x.new_zeros(()), x.new_zeros(2)
+    else:
+        own = average(rows, labels := group(rows, count, min_rows))
+        scatter = ((x - own.atoms[labels]) / own.lengthscales).square().sum()
+        misfit = _misfit(own, x, residuals, asked["noise"])
+    return {name: getattr(own, name) for name in BY_POINT} | {"scatter": scatter, "misfit": misfit}
+
+
+def _misfit(layer: FineLayer, x: Tensor, residuals: Tensor, noise: Tensor) -> Tensor:
+    """Sum the rows' squared errors beyond the layer's variance, and their nearness to its points.
+
+    The layer takes a group's mean residual for the value at its mean input. That is far off where
+    the function bends within a group. These rows made the points, so the excess is if anything low.
+    """
+    step = -(-len(x) // _CHECKED_ROWS)
+    given = layer.condition(x[::step])
+    errors = (residuals[::step] - layer.mean(given)).square() / noise
+    excess = errors - (1 - layer.share + given.variance)
+    return step * torch.stack([excess.sum(), (1 - given.variance / layer.share).sum()])
+
+
+def _fuse(
+    local: FineLayer, replies: Sequence[Arrays], max_points: int, seed: int
+) -> tuple[FineLayer, Sequence[Tensor]]:
+    """Match the points in the kernel's metric, and average the copies."""
+    sizes = [len(reply["atoms"]) for reply in replies]
+    if not len(local):
+        return local, local.rows.long().split(sizes)
+    fits = add_up([{name: reply[name] for name in ("scatter", "misfit")} for reply in replies])
+    # Points are copies within their own rows' spread, or where noise hides the difference.
+    radius = max(math.sqrt(fits["scatter"] / local.rows.sum()), 1 - float(local.share))
+    labels = match(local, sizes, radius, max_points, seed)
+    layer, (excess, nearness) = refitted(average(local, labels), local), fits["misfit"]
+    if excess > 0 and nearness > 0:
+        layer = replace(layer, blur=(excess / nearness).clamp_max(layer.share))
+    return layer, labels.split(sizes)

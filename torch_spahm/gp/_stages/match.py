@@ -1,0 +1,198 @@
+"""The first round: each site shows its points and what it knows there, and they are matched."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_spahm._arrays import unpack_words
+from torch_spahm._checks import require_shapes
+from torch_spahm._columns import read_names, write_names
+from torch_spahm._rounds.aggregator import public
+from torch_spahm.aggregation import Aggregate, Arrays, Match
+from torch_spahm.errors import InputError
+from torch_spahm.gp._maths.factors import Factor, median, widened
+from torch_spahm.gp._maths.linalg import pack_lower, unpack_lower
+from torch_spahm.gp._maths.posterior import Posterior
+from torch_spahm.gp._maths.prior import Prior, decode, summarize
+from torch_spahm.gp._messages import (
+    MAX_POINTS,
+    NARROW,
+    Layout,
+    check_factor,
+    clients_behind,
+    narrowed,
+    on_device,
+    write_factor,
+    write_prior,
+)
+from torch_spahm.gp._models.local import Local
+from torch_spahm.gp._models.upload import of_posterior, of_site, without_factor
+from torch_spahm.gp._modes import Mode, read_mode
+from torch_spahm.gp._result.fused import FusedGP, check_prior, write_fused
+from torch_spahm.gp._stages import refine, sums
+from torch_spahm.gp._stages.agreement import common_description
+from torch_spahm.gp._stages.placing import Matched, Search, match_atoms, paper_family, place
+
+if TYPE_CHECKING:
+    from torch_spahm.gp._aggregator import GPAggregator
+
+
+class Uploads(NamedTuple):
+    """The sites' uploads, their median prior, and their mean noise if they have one."""
+
+    each: Sequence[Arrays]
+    prior: Prior
+    noise: Tensor | None
+
+
+Fuse = Callable[["GPAggregator", Uploads], tuple[Matched, Arrays]]
+
+
+def points(server: "GPAggregator", fuse: Fuse) -> Match:
+    """`fuse` is one of `values`, `posteriors` and `start`."""
+
+    def combine(state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
+        device = server.device or replies[0]["atoms"].device
+        replies = [on_device(reply, device) for reply in replies]
+        about = common_description(replies, server._asks.is_exact)
+        # Ordered by content: the search would magnify rounding that depended on the clients' order.
+        order = sorted(range(len(replies)), key=lambda j: replies[j]["atoms"].tolist())
+        matched, fused = fuse(server, _gather(server, [replies[j] for j in order]))
+        about |= {"counts": matched.counts, "num_clients": clients_behind(replies).sum()}
+        assignments = [matched.assignments[order.index(j)] for j in range(len(order))]
+        return Aggregate({**fused, **server._asks.write(), **about}, assignments)
+
+    return Match(
+        upload=_upload,
+        combine=combine,
+        request=lambda state: public(state) | server._asks.write(),
+        check=lambda state, reply: _check(server, on_device(reply, server.device)),
+        layout=lambda reply: summarize(decode(reply["blueprint"])),
+    )
+
+
+def _upload(site: Local | FusedGP, shared: Arrays) -> Arrays:
+    mode = read_mode(shared)
+    if isinstance(site, FusedGP):
+        upload = _upload_fused(site, mode)
+    else:
+        if mode.is_exact:
+            site.require_gaussian()
+        if mode.is_fine and (site.view.tasks or site.view.noise is None):
+            raise InputError("The fine mode needs one output, with one noise level for all rows.")
+        if mode.plan:
+            site.require_rows()
+        upload = of_site(site, mode) | write_names(site.names)
+    return upload if mode.sends_factor else without_factor(upload)
+
+
+def _upload_fused(fused: FusedGP, mode: Mode) -> dict[str, Tensor]:
+    """Answer for the clients in a fused GP, which have gone."""
+    if mode.is_exact:
+        raise InputError(
+            f"mode={mode.name!r} needs every client's rows, and a FusedGP has none. "
+            "Use mode='posterior' or mode='refine'."
+        )
+    fused._warn_of_fine_layer("Fusing again keeps")
+    wide, kept = fused._posterior, fused._for_late_sites
+    upload = of_posterior(wide, fused.noise) | fused._about | {"counts": fused.counts.clamp_min(1)}
+    upload["num_clients"] = kept.get("num_clients", upload["counts"].max().double())
+    if mode.sends_factor and not mode.plan and "narrow_root" in kept:
+        narrow = Posterior(wide.basis, wide.mean, unpack_lower(kept["narrow_root"]))
+        upload |= {NARROW + k: v for k, v in write_factor(Factor.of_posterior(narrow)).items()}
+    return upload
+
+
+def values(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
+    """Average the copies of each point and its value, as the paper does."""
+    family = paper_family(torch.cat([upload["atoms"] for upload in sent.each]))
+    matched = match_atoms(server, sent.each, sent.prior, family)
+    prior = write_prior(sent.prior, matched.atoms[:, : sent.prior.width], sent.noise)
+    return matched, prior | {"atoms": matched.atoms}
+
+
+def posteriors(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
+    """Multiply the sites' factors, and widen the result for what they all miss."""
+    search = Search.of([*map(narrowed, sent.each)], sent.prior)
+    matched, basis = place(server, sent.each, search, sent.prior)
+    posterior = narrow = search.posterior(basis)
+    if any(NARROW + "targets" in upload for upload in sent.each):
+        # An earlier fusion's error stays in the intervals, but costs it no weight.
+        wide = Search.of(sent.each, sent.prior).posterior(basis)
+        posterior = Posterior(basis, posterior.mean, wide.root)
+    fused = FusedGP(widened(posterior, search.factors), sent.noise)
+    return matched, write_fused(fused) | {"narrow_root": pack_lower(narrow.root)}
+
+
+def start(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
+    """Multiply the sites' factors, for the rounds of sums to go on from."""
+    search = Search.of(sent.each, sent.prior)
+    matched, basis = place(server, sent.each, search, sent.prior)
+    fused = FusedGP(search.posterior(basis), sent.noise)
+    noises = [upload["noise"] for upload in sent.each if "noise" in upload]
+    state = write_fused(fused) | sums.begin(basis, any((own != noises[0]).any() for own in noises))
+    if server.refinement_rounds:
+        state |= refine.begin(server, fused, search)
+    return matched, state
+
+
+def _gather(server: "GPAggregator", uploads: Sequence[Arrays]) -> Uploads:
+    own = torch.stack([upload["hyperparameters"] for upload in uploads])
+    prior = server._prior_of(
+        {**uploads[0], "hyperparameters": median(own, clients_behind(uploads))}
+    )
+    if not (noisy := [upload for upload in uploads if "noise" in upload]):
+        return Uploads(uploads, prior, None)
+    noises, weights = torch.stack([upload["noise"] for upload in noisy], -1), clients_behind(noisy)
+    return Uploads(uploads, prior, (noises * weights).sum(-1) / weights.sum())
+
+
+def _check(server: "GPAggregator", reply: Arrays) -> None:
+    if missing := {"atoms", "blueprint", "hyperparameters"} - reply.keys():
+        raise InputError(f"expected the arrays {sorted(missing)} too, as a GPClient sends")
+    atoms, layout, mode = reply["atoms"], Layout.of(reply), server._asks
+    shapes = {
+        "atoms": (max(atoms.shape[0] if atoms.ndim else 0, 1), layout.atom_width),
+        "hyperparameters": (reply["hyperparameters"].numel(),),
+    }
+    optional = {"counts": shapes["atoms"][:1], "num_clients": ()}
+    shapes |= {name: shape for name, shape in optional.items() if name in reply}
+    if has_noise := "noise" in reply or (mode.is_exact and "known_noise" not in reply):
+        shapes["noise"] = layout.tasks
+    if "limits" in reply:
+        shapes["limits"] = (2, *shapes["hyperparameters"])
+    require_shapes(reply, shapes)
+    if has_noise and not (reply["noise"] > 0).all():
+        raise InputError(f"noise: expected a positive variance, got {reply['noise'].tolist()}")
+    if reply.get("num_clients", 1) < 1:
+        raise InputError(f"num_clients: expected at least 1, got {float(reply['num_clients'])}")
+    if server.points is not None and server.points.shape[1] != layout.width:
+        raise InputError(
+            f"expected {server.points.shape[1]} features, as `points` has, got {layout.width}"
+        )
+    if (size := server.num_inducing or 0) > layout.max_points:
+        raise InputError(
+            f"num_inducing: expected at most {layout.max_points} for {layout.tasks[0]} latent "
+            f"functions, or {MAX_POINTS} for one; got {size}."
+        )
+    if "likelihood" in reply and len(unpack_words(reply, "likelihood")) != 1:
+        raise InputError("likelihood: expected one name")
+    names = read_names(reply)
+    if names is not None and (
+        len(names) != layout.width or server._point_names not in (None, names)
+    ):
+        wanted = server._point_names or layout.width
+        raise InputError(f"feature_names: expected the columns {wanted}, got {names}")
+    if mode.sends_factor:
+        check_factor(reply, layout)
+        check_factor(narrowed(reply), layout)
+    prior, probe = server._prior_of(reply), layout.points(atoms[:8])
+    try:
+        mean, covariance = prior.mean(probe), prior.covariance(probe)
+    except (RuntimeError, IndexError) as error:
+        raise InputError(f"blueprint: expected a prior that fits the atoms ({error})") from error
+    if mean.shape[:-1] != layout.tasks or not (mean.sum() + covariance.sum()).isfinite():
+        raise InputError("hyperparameters: expected a finite mean and covariance for each task")
+    check_prior(prior, probe, reply)
