@@ -13,7 +13,7 @@ from sklearn.mixture import GaussianMixture
 
 from tests.gp import models as m
 from tests.hmm.chains import CORNERS, gaussian_hmm
-from torch_spahm import Gaussian, gp, hmm, mixtures, nn, topics
+from torch_spahm import Gaussian, Policy, gp, hmm, mixtures, nn, topics
 
 HELD = [[0, 1, 2], [2, 0, 1], [3, 1]]  # only the last client has atom 3
 CENTRES = np.array([[0.0, 0], [8, 0], [0, 8], [8, 8]])
@@ -75,7 +75,8 @@ def lda_clients():
         model.doc_topic_prior_ = model.topic_word_prior_ = 0.1
         model.components_ = 0.1 + np.random.default_rng(j).poisson(500 * BARS[held] + 0.5)
         documents = np.random.default_rng(j).poisson(50 * BARS[held] + 0.1)
-        clients.append(topics.LDAClient(model, [f"word {i}" for i in range(20)], documents))
+        words, few = [f"word {i}" for i in range(20)], Policy(min_rows=1, max_features_per_row=1)
+        clients.append(topics.LDAClient(model, words, documents, policy=few))
     return clients
 
 

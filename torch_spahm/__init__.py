@@ -4,10 +4,16 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from torch_spahm.errors import ConvergenceWarning, FormatError, InputError, UnmatchedWarning
+from torch_spahm.errors import (
+    ConvergenceWarning,
+    FormatError,
+    InputError,
+    PolicyError,
+    UnmatchedWarning,
+)
 
 if TYPE_CHECKING:
-    from torch_spahm.aggregation import Aggregator, Client, Fused, run_rounds
+    from torch_spahm.aggregation import Aggregator, Client, Fused, Policy, run_rounds
     from torch_spahm.families import Gaussian
     from torch_spahm.fusion import Fusion, fuse
     from torch_spahm.prior import BetaBernoulli
@@ -22,6 +28,8 @@ __all__ = [
     "Fusion",
     "Gaussian",
     "InputError",
+    "Policy",
+    "PolicyError",
     "UnmatchedWarning",
     "fuse",
     "run_rounds",
@@ -31,7 +39,7 @@ __version__ = version("torch-spahm")
 
 # These need torch, which takes seconds to import. They load on first use, so `--help` is quick.
 _LAZY = {
-    "aggregation": ("Aggregator", "Client", "Fused", "run_rounds"),
+    "aggregation": ("Aggregator", "Client", "Fused", "Policy", "run_rounds"),
     "families": ("Gaussian",),
     "fusion": ("Fusion", "fuse"),
     "prior": ("BetaBernoulli",),

@@ -16,7 +16,12 @@ from torch_spahm.errors import FormatError
 
 
 def write_tensors(
-    path: PathLike, kind: str, version: int, tensors: Mapping[str, Tensor], fields: Any
+    path: PathLike,
+    kind: str,
+    version: int,
+    tensors: Mapping[str, Tensor],
+    fields: Any,
+    is_private: bool = False,
 ) -> None:
     """Store `tensors` and JSON-able `fields` as a safetensors file of this kind and version."""
     stored = {
@@ -30,7 +35,7 @@ def write_tensors(
         "fields": text,
         "sha256": _digest(stored, text),
     }
-    with atomic_path(path) as scratch:
+    with atomic_path(path, is_private) as scratch:
         scratch.write_bytes(save(stored, metadata))
 
 

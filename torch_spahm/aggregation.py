@@ -4,6 +4,7 @@ from torch_spahm._arrays import Arrays
 from torch_spahm._rounds.aggregator import MATCH, Aggregate, Aggregator
 from torch_spahm._rounds.client import Client, Shared
 from torch_spahm._rounds.in_process import run_rounds
+from torch_spahm._rounds.policy import Policy
 from torch_spahm._rounds.program import Program
 from torch_spahm._rounds.result import Fused, Outcome
 from torch_spahm._rounds.site import Site
@@ -18,6 +19,7 @@ __all__ = [
     "Fused",
     "Match",
     "Outcome",
+    "Policy",
     "Program",
     "Repeat",
     "Shared",

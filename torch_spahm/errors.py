@@ -1,6 +1,6 @@
 """The errors and warnings that callers may want to catch."""
 
-__all__ = ["ConvergenceWarning", "FormatError", "InputError", "UnmatchedWarning"]
+__all__ = ["ConvergenceWarning", "FormatError", "InputError", "PolicyError", "UnmatchedWarning"]
 
 
 class InputError(ValueError):
@@ -9,6 +9,14 @@ class InputError(ValueError):
 
 class FormatError(InputError):
     """A file that is damaged, of another kind, or written by a newer release."""
+
+
+class PolicyError(InputError):
+    """A request that a site's `Policy` refuses. The server is told only the `rule`."""
+
+    def __init__(self, message: str, rule: str = "masks") -> None:
+        super().__init__(message)
+        self.rule = rule
 
 
 class ConvergenceWarning(UserWarning):

@@ -40,7 +40,7 @@ def test_fit_and_predict_keep_users_text_as_text(cli):
         ("a.csv c.csv", "c.csv: No such file"),
         ("a.csv b.csv --target cost", "a.csv has no column 'cost'. It has size, colour, price."),
         ("a.csv bare.csv", "bare.csv: expected a table with a row of column names"),
-        ("a.csv --site-column size", "Expected two sites to train"),
+        ("a.csv --site-column size", "rows enough"),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(cli, arguments, cause):

@@ -85,8 +85,8 @@ def test_learning_mends_a_poor_kernel_and_leaves_given_points_fixed():
 
 
 def test_learning_on_a_sample_still_ends_with_the_sums_of_all_rows():
-    aggregator = gp.GPAggregator("exact", refinement_rounds=2, learning_rows=10)
-    assert [reply["num_rows"] for reply in state_before("refine", aggregator)[1]] == [10] * 3
+    aggregator = gp.GPAggregator("exact", refinement_rounds=2, learning_rows=15)
+    assert [reply["num_rows"] for reply in state_before("refine", aggregator)[1]] == [15] * 3
     result = gp.run_rounds(aggregator, [client(j) for j in range(3)])
     with gpytorch.settings.sgpr_diagonal_correction(False):
         expected = pooled_sgpr(result).eval()(X).mean
@@ -141,7 +141,7 @@ def test_check_rejects_any_missing_misshapen_or_impossible_array(stage):
     aggregator.check(stage, state, reply)
     for name, value in reply.items():
         faults = [{k: v for k, v in reply.items() if k != name}]
-        faults *= name not in ("limits", "likelihood")  # which a fused GP does not send
+        faults *= name not in ("limits", "likelihood", "room")  # which a fused GP does not send
         faults.append({**reply, name: torch.cat([value.reshape(-1)] * 2)})
         if name in ("blueprint", "noise", "precision_root", "gram", "misfit", "num_rows"):
             faults.append({**reply, name: -value})

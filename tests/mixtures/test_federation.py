@@ -81,7 +81,6 @@ def test_reordering_moves_every_array_with_its_component():
     [
         ("kind", lambda kind: kind + 9, "kind: expected"),
         ("sizes", lambda sizes: -sizes, "sizes: expected"),
-        ("sizes", lambda sizes: 0 * sizes, "a component with rows"),
         ("covariances", lambda matrices: matrices[:, 0], "covariances: expected shape"),
         ("covariances", lambda matrices: -matrices, "a negative one"),
         ("covariances", lambda matrices: matrices + 99 - 99 * torch.eye(3), "semi-definite"),

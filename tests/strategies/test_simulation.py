@@ -99,7 +99,10 @@ def test_a_server_app_returns_its_result_and_only_warnings_are_logged(caplog):
     level = logging.getLogger("flwr").level
     result = simulate(*apps(), 6, run_config={"rounds": 2, "scale": 1.0})
     assert result.evaluate_metrics_clientapp[2]["partitions"] == pytest.approx(6)
-    assert ["OSError: disk full" in record.message for record in caplog.records] == [True, True]
+    assert ["OSError: disk full" in record.message for record in caplog.records] == [
+        True,
+        False,
+    ] * 2  # at the site only
     assert logging.getLogger("flwr").level == level
     simulate(SPAHMStrategy(), plain_app(), 2, verbose=True)
     assert "[ROUND 1/1]" in caplog.text

@@ -113,18 +113,3 @@ def test_an_aggregator_that_matches_nothing_still_delivers(sites, caplog):
     simulate(SPAHMStrategy(aggregator=gp.ScalingAggregator()), app, 4)
     torch.testing.assert_close(means, [torch.cat([x for _, x, _ in sites]).mean(0)] * 4)
     assert not caplog.records
-
-
-@pytest.mark.filterwarnings("error::torch_spahm.gp.PrivacyWarning")
-def test_a_client_can_refuse_to_send_raw_rows(sites, caplog):
-    def train(context, shared):
-        model, x, y = sites[context.node_id - 10]
-        if context.node_id == 10:
-            model = copy.deepcopy(model)
-            gp.set_inducing_points(model, x[:4])
-        return gp.GPClient(model, x, y)
-
-    strategy = SPAHMStrategy(aggregator=gp.GPAggregator())
-    result = run(strategy, Network(client_app(train), [10, 11, 12, 13]))
-    assert result.train_metrics_clientapp[1]["num-accepted"] == 3
-    assert "node 10: error 2: PrivacyWarning" in caplog.text

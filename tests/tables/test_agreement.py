@@ -119,9 +119,11 @@ def test_rows_are_held_out_by_time_and_by_group():
     days = pd.date_range("2021-01-13", periods=30).repeat(2).strftime("%d/%m/%Y")
     frame = shop(0).assign(day=days, buyer=np.arange(60) % 20).sample(frac=1, random_state=0)
     site = open_sites([frame, frame], holdout=0.2, time_column="day")[0]
-    assert sorted(frame.index[held_out(site.table, site.settings)]) == list(range(48, 60))
+    assert sorted(frame.index[held_out(site.table, site.settings, site.policy)]) == list(
+        range(48, 60)
+    )
     sites = open_sites([frame, frame[::-1]], holdout=0.3, group_column="buyer")
-    first, second = (held_out(site.table, site.settings) for site in sites)
+    first, second = (held_out(site.table, site.settings, site.policy) for site in sites)
     assert first.tolist() == second[::-1].tolist()
     assert 0 < first.sum() == 3 * frame["buyer"][first].nunique() < 60
     assert "buyer" not in sites[0].summaries[0]

@@ -30,9 +30,9 @@ def test_the_fused_model_knows_what_no_site_does(report, tmp_path):
 
 
 def test_the_scores_are_those_of_the_held_out_rows(report):
-    assert report.sites[["rows", "held_out"]].to_numpy().tolist() == [[48, 12], [48, 12], [4, 1]]
+    assert report.sites[["rows", "held_out"]].to_numpy().tolist() == [[48, 12], [48, 12], [5, 0]]
     held = pd.concat(
-        frame[np.random.default_rng(0).permutation(len(frame)) < len(frame) // 5]
+        frame[np.random.default_rng(0).permutation(len(frame)) < len(frame) // 15 * 3]
         for frame in shops().values()
     )
     errors = report.model.predict(held)["prediction"] - held["price"]

@@ -50,7 +50,7 @@ def save(state: State, path: Path, aggregator: Aggregator) -> None:
         "aggregated": state.num_aggregated,
         "retries": state.num_retries,
     }
-    write_tensors(path, _KIND, _VERSION, tensors, fields)
+    write_tensors(path, _KIND, _VERSION, tensors, fields, is_private=True)
 
 
 def load(path: Path, aggregator: Aggregator) -> State:
@@ -98,6 +98,8 @@ def _read_match(about: dict[str, Any], groups: Mapping[str, dict[str, Tensor]]) 
     prefix, uploads = about["prefix"], {}
     for index, entry in enumerate(about["uploads"]):
         arrays, rows = groups[f"{prefix}upload-{index}"], groups[f"{prefix}assignment"][str(index)]
+        if "gram" in arrays:  # version 2 kept each client's sums in the place of its upload
+            arrays = {}
         uploads[entry["owner"]] = Upload(arrays, entry["round"], entry["digest"], rows)
     return Match(about["stage"], uploads, groups[f"{prefix}server"]["atom_ids"], about["next_id"])
 

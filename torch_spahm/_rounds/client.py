@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 from torch import Tensor
 
 from torch_spahm._arrays import Arrays
+from torch_spahm._rounds.policy import Policy
 
 # Keys of a request's config.
 ROUND = "server-round"
@@ -23,14 +24,25 @@ class Shared(dict[str, Tensor]):
         config: The message's config, with ``"server-round"``.
         memory: This client's own tensors, by name, which are never sent. What a call leaves here
             is there at the next, on the CPU, even in a deployment. If it raises, nothing is kept.
+        policy: The site's own `Policy`.
+        changes: Sentences on what the policy changed or withheld, for the site's record.
+        least_share: In a `Sum`, the least share of its rows that the site must read, for the total
+            to have rows enough for its features.
+        salt: In a salted `Sum`, a secret that all its sites share, and the server lacks.
     """
 
     def __init__(
-        self, tensors: Arrays, config: Mapping[str, Any], memory: Arrays | None = None
+        self,
+        tensors: Arrays,
+        config: Mapping[str, Any],
+        memory: Arrays | None = None,
+        policy: Policy | None = None,
     ) -> None:
         super().__init__(tensors)
         self.config = dict(config)
         self.memory = dict(memory or {})
+        self.policy, self.changes = policy or Policy(), list[str]()
+        self.least_share, self.salt = 0.0, b""
 
 
 @runtime_checkable

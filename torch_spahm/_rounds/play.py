@@ -1,16 +1,19 @@
 """One round: from the server's state and the clients' uploads to its next state."""
 
 import math
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from torch_spahm._arrays import Arrays
 from torch_spahm._rounds.aggregator import MATCH, Aggregator, for_stage, is_match
 from torch_spahm._rounds.identities import find_predecessors
+from torch_spahm._rounds.masks.server import Ask, Masks
 from torch_spahm._rounds.program import Program, due_sum
 from torch_spahm._rounds.screening import Screening, commonest
+from torch_spahm._rounds.stages import Sum
 from torch_spahm._rounds.state import ClientId, Match, State, Upload, in_order
 
 
@@ -36,12 +39,22 @@ class RoundInfo:
         rejected: Why each upload that was left out could not be used.
         missing: The clients that the stage needs, and still lacks.
         error: What made the aggregation fail, if no client is to blame.
+        is_redrawn: Whether a masked sum is to be asked for again, without the missing clients.
     """
 
     aggregated: bool
     rejected: Mapping[ClientId, str]
     missing: Set[ClientId]
     error: Exception | None = None
+    is_redrawn: bool = False
+
+
+class Masking(NamedTuple):
+    """The means to open a masked total. `commit` stores whom it is over, before it is opened."""
+
+    masks: Masks
+    ask: Ask
+    commit: Callable[[State], object] = lambda state: None
 
 
 def play(
@@ -51,8 +64,9 @@ def play(
     rules: Rules,
     failed: Set[ClientId] = frozenset(),
     superseded: Set[ClientId] = frozenset(),
+    masking: Masking | None = None,
 ) -> tuple[State, RoundInfo]:
-    """Screen the answers to the aggregator's next stage, and aggregate them. Nothing is changed.
+    """Screen the answers to the aggregator's next stage, and aggregate them. No state is changed.
 
     A sum over some of the clients would silently stand for all. So, unless the stage may be
     sampled, the uploads wait in the state while the missing clients are asked again.
@@ -66,11 +80,14 @@ def play(
     assert stage is not None
     earlier = _earlier_match(aggregator, state, stage, uploads.values())
     answers = {c: upload for c, upload in state.pending.items() if c not in superseded}
-    screening = Screening(aggregator, state.arrays, earlier, rules.strict, {**answers, **uploads})
+    due = due_sum(aggregator, state.arrays)
+    masks = masking.masks if masking and due else None
+    screening = Screening(
+        aggregator, state.arrays, earlier, rules.strict, {**answers, **uploads}, masks
+    )
     screening.run(rules.max_ratio)
     accepted, rejected = screening.accepted, screening.rejected
 
-    due = due_sum(aggregator, state.arrays)
     members = state.summed.get(due.subject) if due else None
     needed: Set[ClientId] = frozenset()
     if members is not None:
@@ -87,10 +104,8 @@ def play(
         return state, RoundInfo(False, rejected, missing)
     absent = {*state.absent, *missing} - accepted.keys() if accepted else state.absent
     state = replace(state, pending={}, awaited=frozenset(), attempts=0, absent=absent - superseded)
-    if due and members and accepted and (missing := members - accepted.keys()):
-        assert isinstance(aggregator, Program)
-        state = replace(state, arrays=aggregator._skip(due, state.arrays))
-        return state, RoundInfo(False, rejected, missing)
+    if due:
+        return _add(aggregator, state, due, screening, rules, missing, masking)
 
     while len(accepted) >= rules.min_replies:
         try:
@@ -98,16 +113,56 @@ def play(
         except Exception as error:
             if rules.strict:
                 raise
-            culprits = {} if due else screening.find_culprits()
+            culprits = screening.find_culprits()
             for client, fault in culprits.items():
                 screening.reject(client, fault)
             if not (culprits and accepted):  # no client stands out, so the fault may be ours
                 return state, RoundInfo(False, rejected, missing, error)
         else:
-            if due:
-                updated = replace(updated, summed={**state.summed, due.subject: updated.clients})
             return updated, RoundInfo(True, rejected, missing)
     return state, RoundInfo(False, rejected, missing)
+
+
+def _add(
+    program: Aggregator,
+    state: State,
+    stage: Sum,
+    screening: Screening,
+    rules: Rules,
+    missing: Set[ClientId],
+    masking: Masking | None,
+) -> tuple[State, RoundInfo]:
+    """Take a total, unless it lacks a client that its masks or an earlier total have."""
+    assert isinstance(program, Program)
+    accepted, rejected = screening.accepted, screening.rejected
+    masked = set(masking.masks.masked if masking else ())
+    if accepted and (gone := state.summed.get(stage.subject, set()) - accepted.keys()):
+        state = replace(state, arrays=program._skip(stage, state.arrays))
+        return state, RoundInfo(False, rejected, gone)
+    if len(accepted) < rules.min_replies:
+        return state, RoundInfo(False, rejected, missing)
+    if masking and (gone := masked - accepted.keys()):
+        masking.masks.dropped[stage.subject] |= gone
+        state = replace(state, absent={*state.absent, *gone}, num_retries=state.num_retries + 1)
+        return state, RoundInfo(False, rejected, gone, is_redrawn=True)
+
+    state = replace(state, summed={**state.summed, stage.subject: frozenset(accepted)})
+    replies = [upload.arrays for client, upload in accepted.items() if client not in masked]
+    try:
+        if masking and masked:
+            masking.commit(replace(state, server_round=state.server_round - 1))
+            replies.append(masking.masks.open(accepted, masking.ask))
+        arrays = program.aggregate(stage.name, state.arrays, replies).state
+    except Exception as error:
+        if rules.strict:
+            raise
+        return state, RoundInfo(False, rejected, missing, error)
+    return _moved_on(state, stage.name, arrays, accepted), RoundInfo(True, rejected, missing)
+
+
+def _moved_on(state: State, stage: str, arrays: Arrays, clients: Collection[ClientId]) -> State:
+    state = replace(state, arrays=arrays, num_aggregated=state.num_aggregated + 1)
+    return replace(state, clients=frozenset(clients), played={*state.played, stage})
 
 
 def _earlier_match(
@@ -159,9 +214,7 @@ def _aggregate(
         }
         arrays, match = _carry_identities(aggregator, arrays, earlier, matched)
         matches = (*(other for other in matches if other is not earlier), match)
-    done = state.num_aggregated + 1
-    state = replace(state, arrays=arrays, matches=matches, num_aggregated=done)
-    return replace(state, clients=frozenset(clients), played={*state.played, stage})
+    return _moved_on(replace(state, matches=matches), stage, arrays, clients)
 
 
 def _revised(old: Upload | None, new: Upload) -> Upload:

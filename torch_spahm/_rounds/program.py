@@ -129,6 +129,11 @@ def due_sum(aggregator: Aggregator, state: Arrays) -> Sum | None:
     return None
 
 
+def has_sums(aggregator: Aggregator, state: Arrays) -> bool:
+    stages = by_name(aggregator._steps(state)) if isinstance(aggregator, Program) else {}
+    return any(isinstance(stage, Sum) for stage in stages.values())
+
+
 def _passes(loop: Repeat) -> int:
     return 1 if loop.at_most is None else loop.at_most
 

@@ -12,6 +12,7 @@ from torch_spahm._arrays import Arrays
 from torch_spahm._checks import require_shapes
 from torch_spahm._columns import read_names
 from torch_spahm._rounds.aggregator import Aggregator, is_match
+from torch_spahm._rounds.masks.server import Masks
 from torch_spahm._rounds.state import ClientId, Match, Upload
 from torch_spahm.errors import InputError
 
@@ -28,6 +29,7 @@ class Screening:
         state: The aggregator's.
         earlier: What is remembered of this stage, which is nothing unless it is a match.
         strict: Whether the first fault raises. The first client then sets the layout.
+        masks: Those of a `Sum`. Of a masked reply, only the shapes can be checked.
     """
 
     aggregator: Aggregator
@@ -35,6 +37,7 @@ class Screening:
     earlier: Match
     strict: bool
     accepted: dict[ClientId, Upload]
+    masks: Masks | None = None
     rejected: dict[ClientId, str] = field(default_factory=dict)
 
     def run(self, max_ratio: float) -> None:
@@ -91,6 +94,9 @@ class Screening:
         stage, example, layouts = self.earlier.stage, self.earlier.example, {}
         for client, upload in list(self.accepted.items()):
             try:
+                if self.masks and client in self.masks.masked:
+                    layouts[client] = self.aggregator.layout(stage, self.masks.shapes_of(upload))
+                    continue
                 self.aggregator.check(stage, self.state, upload.arrays)
                 layouts[client] = self.aggregator.layout(stage, upload.arrays)
                 if self.strict:  # nothing has decoded these, and so checked that they are finite
@@ -168,7 +174,9 @@ class Screening:
 def blame(client: ClientId, error: Exception) -> Exception:
     """Start an `InputError`'s message with the client. Any other error gets a note."""
     if isinstance(error, InputError):
-        return type(error)(f"Client {client}: {error}").with_traceback(error.__traceback__)
+        named = type(error)(f"Client {client}: {error}")
+        vars(named).update(vars(error))
+        return named.with_traceback(error.__traceback__)
     error.add_note(f"This happened for client {client}.")
     return error
 

@@ -1,4 +1,4 @@
-"""A program's client, and the one function through which every reply leaves a site."""
+"""A program's client."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from torch_spahm._arrays import Arrays, as_tensors
 from torch_spahm._columns import column_names, write_names
 from torch_spahm._rounds.aggregator import is_match
-from torch_spahm._rounds.client import Client, Shared
+from torch_spahm._rounds.client import Shared
+from torch_spahm._rounds.policy import Policy, checked
 from torch_spahm._rounds.stages import Stage, Step, Sum, by_name
 from torch_spahm.errors import InputError
 
@@ -17,20 +18,35 @@ class Site:
     Args:
         stages: The program's. The site answers these and no others.
         data: Whatever the stages' `upload` and `statistics` take as their first argument.
+        num_rows: Its number of rows, without which the policy cannot count those behind a total.
+        policy: Its rules, which the stages read as ``shared.policy``.
     """
 
-    def __init__(self, stages: Sequence[Step], data: Any) -> None:
-        self._stages, self._data = by_name(stages), data
+    def __init__(
+        self,
+        stages: Sequence[Step],
+        data: Any,
+        *,
+        num_rows: int | None = None,
+        policy: Policy | None = None,
+    ) -> None:
+        self._stages, self._data, self._size = by_name(stages), data, num_rows
+        self.policy = checked(policy)
 
     def reply(self, stage: str, shared: Any) -> Arrays:
-        """Compute what the server asks for in `stage`."""
+        """Compute what the server asks for in `stage`. The transport masks it if it is a sum."""
+        shared = shared if isinstance(shared, Shared) else Shared(shared, {})
+        shared.policy = self.policy or shared.policy
         found, data = self._find(stage, shared)
         if not isinstance(found, Sum):
-            return _as_arrays(found.upload(data, shared), stage)
-        statistics = _as_arrays(found.statistics(data, shared), stage)
+            return as_arrays(found.upload(data, shared), stage)
+        statistics = as_arrays(found.statistics(data, shared), stage)
         if found.check is not None:
             found.check(shared, statistics)
         return statistics
+
+    def _count_rows(self, shared: Shared) -> int | None:
+        return self._size
 
     def _find(self, stage: str, shared: Shared) -> tuple[Stage, Any]:
         if stage not in self._stages:
@@ -41,12 +57,7 @@ class Site:
         return self._stages[stage], self._data
 
 
-def answer(client: Any, stage: str, shared: Shared) -> Arrays:
-    """Return what leaves a site, given its `Client`, or the arrays or atoms that it has ready."""
-    return _as_arrays(client.reply(stage, shared) if isinstance(client, Client) else client, stage)
-
-
-def _as_arrays(reply: Any, stage: str) -> Arrays:
+def as_arrays(reply: Any, stage: str) -> Arrays:
     if not isinstance(reply, Mapping):
         if reply is None or not is_match(stage):
             wanted = "atoms" if is_match(stage) else "arrays by name"

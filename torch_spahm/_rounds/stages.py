@@ -42,12 +42,12 @@ class Match:
 
 @dataclass(frozen=True)
 class Sum:
-    """A stage in which the server sees one total over all the sites.
+    """A stage in which the server sees one total over all the sites, whose replies are masked.
 
     Attributes:
         name: Any but a match's.
         statistics: At a site, ``statistics(data, shared)`` returns arrays by name, of the same
-            shapes at every site.
+            shapes at every site. Masks hold magnitudes from about 1e-20 to 1e14.
         finish: ``finish(state, total)`` returns the entries of the state that change. The total is
             in float64.
         request: As for `Match`.
@@ -55,6 +55,9 @@ class Sum:
             holds its own to it, and the server the total.
         like: The name of an earlier `Sum` that adds up much the same thing. All the totals of a
             stage, and of those like it, are over the same sites, or subtracting would show a site.
+        features: ``features(shared)`` is how many sums of the targets the total has, such as one
+            for each inducing point. A site's `Policy` limits them.
+        salted: Whether the sites need ``shared.salt``, which takes one more message.
     """
 
     name: str
@@ -64,6 +67,8 @@ class Sum:
     request: Callable[[Arrays], Arrays] = public
     check: Callable[[Arrays, Arrays], object] | None = None
     like: str | None = None
+    features: Callable[[Arrays], int] | None = None
+    salted: bool = False
 
     @property
     def subject(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,12 +34,14 @@ class Upload:
         digest: Of its bytes, where it came as bytes. Replies are aggregated in this order, so that
             not even rounding depends on node ids or on who answered first.
         assignment: (L_j,), once it has been matched.
+        notes: What came with it to set up masks. They are never saved.
     """
 
     arrays: Arrays
     server_round: int
     digest: str = ""
     assignment: Tensor = field(default_factory=_no_rows)
+    notes: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

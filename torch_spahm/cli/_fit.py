@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
+from urllib.parse import quote
 
 from rich.progress import Progress
 from typer import Argument, Option
 
+from torch_spahm._atomic import atomic_path
 from torch_spahm.cli._csv import write_csv
 from torch_spahm.cli._options import DateOrder, Decimal, Engine
 from torch_spahm.cli._terminal import print_table, progress_bars, say
@@ -18,7 +20,7 @@ from torch_spahm.experiments._study import RESULTS_FILE, Repetition, run_study
 if TYPE_CHECKING:
     from torch_spahm.tables import Report
 
-_MODEL, _PLOT = "model.safetensors", "sites.png"
+_MODEL, _PLOT, _RECORDS = "model.safetensors", "sites.png", "records"
 _LEGEND = {
     "local": "local: each site alone",
     "pooled": "pooled: the same model on all the rows in one place",
@@ -96,6 +98,9 @@ def fit(
 
         reports.append(report := tables.fit(files, seed=seed, progress=progress, **options))
         report.model.save(out / _MODEL)
+        for site, text in report.records.items():
+            with atomic_path(out / _RECORDS / f"{quote(site, safe=' ')[:200]}.txt") as scratch:
+                scratch.write_text(text, encoding="utf-8")
         details: dict[str, Any] = {"task": report.model.task, "features": report.model.features}
         details |= {"notes": report.notes, "verdict": report.verdict}
         return Repetition(
@@ -112,7 +117,7 @@ def fit(
         )
     _print_report(reports[0])
     say()
-    say(f"Wrote {', '.join(map(str, [out / _MODEL, *summary.files]))}")
+    say(f"Wrote {', '.join(map(str, [out / _MODEL, out / _RECORDS, *summary.files]))}")
 
 
 def predict(

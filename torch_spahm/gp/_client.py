@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from torch_spahm._rounds.stages import Step
-from torch_spahm.aggregation import Arrays, Site
+from torch_spahm.aggregation import Arrays, Policy, Site
 from torch_spahm.gp._aggregator import GPAggregator
 from torch_spahm.gp._messages import on_device, write_prior
 from torch_spahm.gp._models.local import Local
@@ -20,16 +20,28 @@ class GPClient(Site):
 
     Args:
         model: A trained sparse GP.
-        x: Its training inputs, (N, D). The exact, personal and refine modes need the rows, and
-            every mode checks that it sends none. SGPR and BoTorch models hold their own. A data
-            frame's column names are sent too.
+        x: Its training inputs, (N, D). The exact, personal and refine modes need the rows.
+            Without them every point is blurred, as it may be a row. SGPR and BoTorch models hold
+            their own. A data frame's column names are sent too.
         y: Its training targets, (N,) or (N, T). A classifier's are labels from 0, (N,).
         likelihood: Its likelihood, if the model does not hold it.
+        groups: Whose each row is, (N,), so that the policy counts people.
+        policy: The site's rules. Points that break them are moved or thinned, on a copy.
     """
 
-    def __init__(self, model: Any, x: Any = None, y: Any = None, *, likelihood: Any = None) -> None:
-        self._local = Local(model, x, y, likelihood)
-        super().__init__(every_stage(), self._local)
+    def __init__(
+        self,
+        model: Any,
+        x: Any = None,
+        y: Any = None,
+        *,
+        likelihood: Any = None,
+        groups: Any = None,
+        policy: Policy | None = None,
+    ) -> None:
+        self._local = Local(model, x, y, likelihood, groups)
+        count = None if self._local.people is None else len(self._local.people)
+        super().__init__(every_stage(), self._local, num_rows=count, policy=policy)
 
     def predictor(self, result: Arrays, *, seed: int = 0) -> FusedGP | PersonalGP:
         """Build what this client should predict with, from the server's result.

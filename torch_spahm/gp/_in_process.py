@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_spahm._rounds.in_process import make_clients, run_rounds
+from torch_spahm._rounds.in_process import make_clients, run_openly
 from torch_spahm.aggregation import Site
 from torch_spahm.errors import InputError
 from torch_spahm.gp._aggregator import GPAggregator
@@ -49,7 +49,7 @@ def fuse_models(
         raise InputError("Expected at least one model, got none.")
     clients = make_clients(_client, models, likelihoods=likelihoods, data=data)
     aggregator = GPAggregator(mode, **({"like": models[0]} | options))
-    return FusedGP.from_arrays(run_rounds(aggregator, clients), like=models[0])
+    return FusedGP.from_arrays(run_openly(aggregator, clients), like=models[0])
 
 
 def _client(model: Any, likelihood: Any, rows: Any) -> Site:

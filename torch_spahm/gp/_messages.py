@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm._checks import require_shapes
-from torch_spahm.aggregation import Arrays
+from torch_spahm.aggregation import Arrays, Policy
 from torch_spahm.errors import InputError
 from torch_spahm.gp._maths.factors import Factor
 from torch_spahm.gp._maths.linalg import diagonal, pack_lower, packed_size, unpack_lower
@@ -105,6 +105,18 @@ def narrowed(reply: Arrays) -> Arrays:
 def clients_behind(uploads: Sequence[Arrays]) -> Tensor:
     """Return how many clients each upload stands for, (J,). Only a fused GP's has several."""
     return torch.stack([u.get("num_clients", u["atoms"].new_ones(())) for u in uploads])
+
+
+def write_room(rows: int, policy: Policy) -> dict[str, Tensor]:
+    """Send a site's rows, and the inverse of its most features a row, which may be infinite."""
+    return {"room": torch.tensor([rows, 1 / policy.max_features_per_row], dtype=torch.float64)}
+
+
+def read_room(uploads: Sequence[Arrays]) -> int:
+    """Return how many points the sites' sums may be at, even if a third of the rows drop out."""
+    rooms = [upload["room"].tolist() for upload in uploads if "room" in upload]
+    rows, strictest = sum(room[0] for room in rooms), max((room[1] for room in rooms), default=0)
+    return max(int(2 / 3 * rows / strictest), 1) if strictest else 2 * MAX_POINTS
 
 
 def check_factor(reply: Arrays, layout: Layout) -> None:

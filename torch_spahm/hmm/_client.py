@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torch_spahm.aggregation import Arrays, Site
+from torch_spahm.aggregation import Arrays, Policy, Site
 from torch_spahm.errors import InputError
 from torch_spahm.hmm._aggregator import HMMAggregator
 from torch_spahm.hmm._counts import count_moments
@@ -21,9 +21,10 @@ class HMMClient(Site):
         model: An `HMM`, or hmmlearn's Gaussian, Poisson or categorical one, variational or not.
         sequences: For an hmmlearn model, its training sequences or ``(X, lengths)``. They serve
             only to count each state's frames. Without them it weighs as 10,000 frames.
+        policy: The site's rules, for which a frame is a row. A state of too few is withheld.
     """
 
-    def __init__(self, model: Any, sequences: Any = None) -> None:
+    def __init__(self, model: Any, sequences: Any = None, *, policy: Policy | None = None) -> None:
         self._is_hmmlearn = is_hmmlearn(model)
         if self._is_hmmlearn:
             parameters = from_hmmlearn(model, sequences)
@@ -38,7 +39,7 @@ class HMMClient(Site):
             )
         else:
             parameters = model._parameters
-        super().__init__(HMMAggregator()._program, parameters)
+        super().__init__(HMMAggregator()._program, parameters, policy=policy)
 
     def predictor(self, result: Arrays) -> Any:
         """Build the fused model from the server's result: hmmlearn's, if this client's is."""

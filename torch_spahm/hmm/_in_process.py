@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torch_spahm._rounds.in_process import make_clients, naming, one_each, run_rounds
+from torch_spahm._rounds.in_process import make_clients, naming, one_each, run_openly
 from torch_spahm.errors import InputError
 from torch_spahm.hmm._aggregator import HMMAggregator
 from torch_spahm.hmm._client import HMMClient, use_one_alphabet
@@ -43,7 +43,7 @@ def fuse_models(
     aggregator = HMMAggregator(**options)
     if assignments is not None:
         aggregator = _GivenMatching(one_each(assignments, "assignments", len(clients)))
-    return FusedHMM.from_arrays(run_rounds(aggregator, clients))
+    return FusedHMM.from_arrays(run_openly(aggregator, clients))
 
 
 class _GivenMatching(HMMAggregator):

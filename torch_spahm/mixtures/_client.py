@@ -8,7 +8,8 @@ from sklearn.utils import check_array
 
 from torch_spahm._checks import require_count
 from torch_spahm._columns import by_name, column_names
-from torch_spahm.aggregation import Arrays, Site
+from torch_spahm._rounds.policy import number_people
+from torch_spahm.aggregation import Arrays, Policy, Site
 from torch_spahm.errors import InputError
 from torch_spahm.mixtures._aggregator import MixtureAggregator
 from torch_spahm.mixtures._components import Components
@@ -31,14 +32,24 @@ class MixtureClient(Site):
         x: Its rows, (N, D). Only refinement needs them.
         num_rows: How many rows the model stands for: by default those of `x`, or those that the
             model counted. A `GaussianMixture` counts none, and then weighs as an average client.
+        groups: Whose each row is, (N,), so that the policy counts people.
+        policy: The site's rules. A component of too few rows is withheld.
     """
 
-    def __init__(self, model: Any, x: Any = None, *, num_rows: int | None = None) -> None:
-        super().__init__(MixtureAggregator(1)._program, self)
+    def __init__(
+        self,
+        model: Any,
+        x: Any = None,
+        *,
+        num_rows: int | None = None,
+        groups: Any = None,
+        policy: Policy | None = None,
+    ) -> None:
+        super().__init__(MixtureAggregator(1)._program, self, policy=policy)
         fitted = [str(name) for name in getattr(model, "feature_names_in_", ())]
         self._features = fitted or column_names(x)
         self._scaling, model = split_pipeline(model)
-        self._components, counted = read_model(model)
+        self._components, self._counted = read_model(model)
         is_kmeans = self._components.kind == "kmeans"
         self._reg_covar = getattr(model, "reg_covar", 0.0)
         if not is_kmeans and not hasattr(model, "reg_covar"):
@@ -47,9 +58,11 @@ class MixtureClient(Site):
         centres = model.cluster_centers_ if is_kmeans else model.means_
         self._is_single = bool(centres.dtype == np.float32)
         self._rows = None if x is None else self._read_rows(x)
+        self._size = None if self._rows is None else len(self._rows)
+        self._people = number_people(groups, self._size or 0)
         if num_rows is not None:
             require_count(num_rows, "num_rows")
-        self._num_rows = num_rows or (0 if self._rows is None else len(self._rows)) or counted
+        self._num_rows = num_rows or (0 if self._rows is None else len(self._rows)) or self._counted
 
     def predictor(self, result: Arrays) -> Any:
         """Build the fused estimator from the server's result, for rows of this client's dtype."""

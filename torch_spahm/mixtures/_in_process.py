@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch_spahm._rounds.in_process import make_clients, run_rounds
+from torch_spahm._rounds.in_process import make_clients, run_openly
 from torch_spahm.mixtures._aggregator import MixtureAggregator
 from torch_spahm.mixtures._client import MixtureClient
 from torch_spahm.mixtures._fused import FusedMixture
@@ -38,4 +38,4 @@ def fuse_models(
         data=data,
         num_rows=num_rows,
     )
-    return FusedMixture.from_arrays(run_rounds(aggregator, clients))
+    return FusedMixture.from_arrays(run_openly(aggregator, clients))

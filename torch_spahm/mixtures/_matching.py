@@ -11,11 +11,12 @@ from torch_spahm._arrays import pack_words
 from torch_spahm._checks import require_shapes
 from torch_spahm._columns import read_names, write_names
 from torch_spahm._inputs import working_device
-from torch_spahm.aggregation import Aggregate, Aggregator, Arrays, Match
+from torch_spahm.aggregation import Aggregate, Aggregator, Arrays, Match, Shared
 from torch_spahm.errors import InputError
 from torch_spahm.families import Gaussian
 from torch_spahm.fusion import fuse_likeliest
 from torch_spahm.mixtures._components import Components, common_kind, pool
+from torch_spahm.mixtures._privacy import as_allowed
 from torch_spahm.mixtures._refine import summarize
 from torch_spahm.mixtures._scaling import Scaling, agree
 
@@ -35,33 +36,38 @@ def match_components(server: Aggregator) -> Match:
     )
 
 
-def _upload(site: "MixtureClient", shared: Arrays) -> Arrays:
+def _upload(site: "MixtureClient", shared: Shared) -> Arrays:
     own = site._components
     if own.kind == "kmeans" and site._rows is not None and len(site._rows):
         # The model records one variance for all its clusters, but the rows show each one's.
         measured, _ = summarize(own, site._in(site._scaling))
         own = measured._replace(sizes=measured.sizes / len(site._rows), means=own.means)
+    own, scaling = as_allowed(site, own, shared)
     return own.write() | {
         "atoms": own.means.float() if site._is_single else own.means,
+        "min_rows": torch.tensor(shared.policy.min_rows),
         "num_rows": torch.tensor(site._num_rows or 0, dtype=torch.float64),
         "reg_covar": torch.tensor(site._reg_covar, dtype=torch.float64),
         **write_names(site._features),
-        **(site._scaling._asdict() if site._scaling else {}),
+        **(scaling._asdict() if scaling else {}),
     }
 
 
 def _check(state: Arrays, reply: Arrays) -> None:
     sent = Components.read(reply)
     Scaling.read(reply)
-    require_shapes(reply, {"num_rows": (), "reg_covar": ()})
-    if reply["num_rows"] < 0 or reply["reg_covar"] < 0 or not sent.sizes.sum() > 0:
-        raise InputError("expected a component with rows, and no negative count or reg_covar")
+    require_shapes(reply, {"num_rows": (), "min_rows": (), "reg_covar": ()})
+    if reply["num_rows"] < 0 or reply["reg_covar"] < 0:
+        raise InputError("expected no negative count or reg_covar")
     if len(read_names(reply) or ()) not in (0, sent.means.shape[1]):
         raise InputError(f"feature_names: expected none or {sent.means.shape[1]}")
 
 
 def _combine(server: Aggregator, state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
     device = working_device([reply["atoms"] for reply in replies], server.device)
+    everyone, replies = replies, [reply for reply in replies if reply["sizes"].any()]
+    if not replies:
+        raise InputError("Expected a site with a component of rows enough for its policy to show.")
     parts = [Components.read(reply, device) for reply in replies]
     counted = [float(reply["num_rows"]) for reply in replies]
     typical = sum(counted) / sum(map(bool, counted)) if any(counted) else 1.0
@@ -82,13 +88,15 @@ def _combine(server: Aggregator, state: Arrays, replies: Sequence[Arrays]) -> Ag
         "features": pack_words(read_names(*replies) or ()),
         "single": torch.tensor(all(r["atoms"].dtype == torch.float32 for r in replies)),
         "scores": torch.zeros(0, dtype=torch.float64),
+        "_min_rows": torch.stack([reply["min_rows"].cpu() for reply in everyone]).max(),
         "_reg_covar": torch.tensor(reg_covar, dtype=torch.float64),
         **(common._asdict() if common else {}),
     }
-    assignments = [
-        rows.new_full((len(part.sizes),), -1).masked_scatter_(part.sizes > 0, rows)
-        for part, rows in zip(parts, targets, strict=True)
-    ]
+    assignments, found = [], iter(targets)
+    for reply in everyone:
+        is_shown = (reply["sizes"] > 0).to(device)
+        rows = targets[0].new_full(is_shown.shape, -1)
+        assignments.append(rows.masked_scatter_(is_shown, next(found)) if is_shown.any() else rows)
     return Aggregate(fused, assignments)
 
 

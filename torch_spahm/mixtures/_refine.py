@@ -53,13 +53,15 @@ def _check(shared: Arrays, sums: Arrays) -> None:
 
 
 def _finish(state: Arrays, total: Arrays) -> Arrays:
-    """A component without rows keeps its mean and covariance."""
+    """A component with fewer rows than the sites would show keeps its mean and covariance."""
     fused = Components.read(state)
     total = {name: value.to(fused.means) for name, value in total.items()}
     if not (num_rows := total["sizes"].sum()) > 0:
         raise InputError("Expected rows to refine the mixture on, but no client has any.")
     unit, matrices = _unit(fused), has_matrices(fused.kind)
-    sizes, is_held = total["sizes"].clamp_min(_NO_ROWS), total["sizes"] > 0
+    floor = int(state.get("_min_rows", 1))
+    least = floor - 0.5 if floor > 1 else 0  # shares of rows never add up to whole numbers
+    sizes, is_held = total["sizes"].clamp_min(_NO_ROWS), total["sizes"] > least
     offsets = total["offsets"] / sizes[:, None]
     between = torch.einsum("k,k...->k...", sizes, _square(offsets, matrices))
     if fused.kind == "tied":
@@ -73,13 +75,20 @@ def _finish(state: Arrays, total: Arrays) -> Arrays:
     covariances = restrict(fused.kind, sizes, spreads * _square(unit, matrices))
     refined = Components(fused.kind, sizes, fused.means + unit * offsets, covariances)
     refined = refined.with_added_variance(float(state["_reg_covar"]))
+    refined.means[~is_held] = fused.means[~is_held]
     if fused.kind != "tied":
         refined.covariances[~is_held] = fused.covariances[~is_held]
     score = total["score"] * _score_unit(fused) / num_rows
     return refined.write() | {"scores": torch.cat([state["scores"], score.cpu()[None]])}
 
 
-REFINE = Sum("statistics", statistics=_statistics, check=_check, finish=_finish)
+REFINE = Sum(
+    "statistics",
+    statistics=_statistics,
+    features=lambda shared: len(shared["atoms"]),
+    check=_check,
+    finish=_finish,
+)
 
 
 def has_converged(state: Arrays, tol: float) -> bool:
@@ -116,7 +125,7 @@ def summarize(fused: Components, x: np.ndarray) -> tuple[Components, float]:
         far from the origin; and the rows' total log likelihood or, for k-means, minus the inertia.
     """
     means = fused.means.numpy(force=True)
-    shares, score = _responsibilities(fused, x)
+    shares, score = responsibilities(fused, x)
     sizes, matrices = shares.sum(0), has_matrices(fused.kind)
     averages = means.copy()
     spreads = np.zeros((*means.shape, x.shape[1]) if matrices else means.shape)
@@ -131,7 +140,7 @@ def summarize(fused: Components, x: np.ndarray) -> tuple[Components, float]:
     return Components(fused.kind, sizes, torch.from_numpy(averages), covariances), score
 
 
-def _responsibilities(fused: Components, x: np.ndarray) -> tuple[np.ndarray, float]:
+def responsibilities(fused: Components, x: np.ndarray) -> tuple[np.ndarray, float]:
     if len(x) == 0:
         return np.zeros((0, len(fused.means))), 0.0
     origin = fused.means.mean(0)

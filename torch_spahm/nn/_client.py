@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch_spahm._arrays import as_tensors
 from torch_spahm._checks import as_array, convert_array
 from torch_spahm._columns import column_names
-from torch_spahm.aggregation import Arrays, Site
+from torch_spahm.aggregation import Arrays, Policy, Site
 from torch_spahm.errors import InputError
 from torch_spahm.nn import _head
 from torch_spahm.nn._aggregator import NetworkAggregator
@@ -42,6 +42,7 @@ class NetworkClient(Site):
             same on every client. One that is frozen need not be named.
         input_shape: Of one input to the first fused layer. By default it is that of `x`, or else
             a square with which the layers fit together.
+        policy: The site's rules. A class of too few rows is not counted, and its rows not summed.
     """
 
     def __init__(
@@ -54,8 +55,9 @@ class NetworkClient(Site):
         train: Callable[[nn.Module], Any] | None = None,
         shared: Collection[str] = (),
         input_shape: Sequence[int] | None = None,
+        policy: Policy | None = None,
     ) -> None:
-        super().__init__(NetworkAggregator(refinement_rounds=2)._program, self)
+        super().__init__(NetworkAggregator(refinement_rounds=2)._program, self, policy=policy)
         self._model, self._train, self._names = model, train, column_names(x)
         traced = trace(model, [shared] if isinstance(shared, str) else shared)
         self._structure = structure = traced.structure
@@ -70,6 +72,7 @@ class NetworkClient(Site):
             input_shape = next(self._inputs(copy.deepcopy(model), self._first)).shape[1:]
         self._shape = find_input_shape(structure, self._layers, input_shape)
         self._counts = self._count(class_counts)
+        self._size = None if self._x is None else len(self._x)
 
     def predictor(self, result: Arrays) -> nn.Module:
         """Build the fused network from the server's result, in this client's own class."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from torch_spahm._rounds.in_process import make_clients, run_rounds
+from torch_spahm._rounds.in_process import make_clients, run_openly
 from torch_spahm.errors import InputError
 from torch_spahm.nn._aggregator import NetworkAggregator, Width
 from torch_spahm.nn._client import NetworkClient
@@ -51,4 +51,4 @@ def fuse_models(
     aggregator = NetworkAggregator(
         width, **{"refinement_rounds": 2 * (data is not None), **options}
     )
-    return FusedNetwork.from_arrays(run_rounds(aggregator, clients), like=networks[0])
+    return FusedNetwork.from_arrays(run_openly(aggregator, clients), like=networks[0])

@@ -12,7 +12,7 @@ from torch_spahm._checks import require_shapes
 from torch_spahm._columns import read_names, write_names
 from torch_spahm._inputs import working_device
 from torch_spahm._rounds.aggregator import public
-from torch_spahm.aggregation import Aggregate, Arrays, Match, Sum
+from torch_spahm.aggregation import Aggregate, Arrays, Match, Shared, Sum
 from torch_spahm.errors import InputError
 from torch_spahm.nn import _head
 from torch_spahm.nn._fusing import fuse_layers
@@ -36,10 +36,22 @@ def match_units(server: "NetworkAggregator") -> Match:
     )
 
 
-def _upload(site: "NetworkClient", shared: Arrays) -> Arrays:
+def _upload(site: "NetworkClient", shared: Shared) -> Arrays:
     if "refits" in shared:  # the fused layer is at least as wide, so this site need not train
         _head.require_refittable(site._like.shape[1])
-    return {**site._upload(shared), **write_names(site._names)}
+    least = shared.policy.min_rows
+    if 0 < (site._size or 0) < least:
+        raise shared.policy._refusal("min_rows", f"This network has {site._size} row(s) behind it.")
+    upload = {**site._upload(shared), **write_names(site._names)}
+    counts = upload["class_counts"]
+    if (
+        site._counts is not None
+        and least > 1
+        and (is_rare := (counts > 0) & (counts < least)).any()
+    ):
+        shared.changes.append(f"Counted no rows of {int(is_rare.sum())} rare class(es).")
+        upload["class_counts"] = counts * ~is_rare
+    return upload
 
 
 def _layout(reply: Arrays) -> str:
@@ -114,17 +126,22 @@ def _widths(server: "NetworkAggregator", structure: Structure) -> list[int | Non
     return [width or server.num_atoms] * len(names)
 
 
-def _batches(site: "NetworkClient", shared: Arrays) -> tuple[_head.Batches, Tensor]:
+def _batches(site: "NetworkClient", shared: Shared) -> tuple[_head.Batches, Tensor]:
     """Return the fused last layer's inputs and their targets, and that layer's head."""
     if site._y is None:
         raise InputError("refinement_rounds needs rows. Pass x and y to NetworkClient.")
     y = _head.read_targets(site._y, site._structure, len(site._like)).to(site._like.device)
-    model = site.predictor(shared)
-    batches = zip(site._inputs(model, site._last), y.split(_head.BATCH), strict=False)
+    model, x = site.predictor(shared), site._x
+    if x is not None and len(y) and not y.is_floating_point():
+        # No other site may have such a class, and its total would then be these rows.
+        if rare := int((is_rare := y.bincount()[y] < shared.policy.min_rows).sum()):
+            shared.changes.append(f"Left out {rare} row(s) of rare classes.")
+        x, y = x[~is_rare.to(x.device)], y[~is_rare]
+    batches = zip(site._inputs(model, site._last, x), y.split(_head.BATCH), strict=False)
     return batches, _head.head_of(model.get_submodule(site._last))
 
 
-def _sum_moments(site: "NetworkClient", shared: Arrays) -> Arrays:
+def _sum_moments(site: "NetworkClient", shared: Shared) -> Arrays:
     is_classifier = site._y is None or not site._y.is_floating_point()
     return _head.sum_moments(*_batches(site, shared), is_classifier)
 
@@ -148,7 +165,13 @@ def _calibrate(state: Arrays, total: Arrays) -> Arrays:
     return _with_head(state, _head.blend(refitted.to(merged), merged, best))
 
 
-REFIT = Sum("sums", statistics=_sum_moments, check=_check_moments, finish=_refit)
+REFIT = Sum(
+    "sums",
+    statistics=_sum_moments,
+    features=lambda shared: _last_layer(shared)[1].weight.shape[1],
+    check=_check_moments,
+    finish=_refit,
+)
 CALIBRATE = Sum(
     "losses",
     request=lambda state: public(state) | {"merged_head": state["_merged_head"]},

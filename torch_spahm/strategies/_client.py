@@ -1,21 +1,27 @@
 """The client side: a ClientApp from a function or two, and tensors kept between messages."""
 
 from collections.abc import Callable, Mapping
+from traceback import extract_tb
 from typing import Any
 
-from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from torch import Tensor
 
 from torch_spahm._arrays import as_tensors
 from torch_spahm._rounds.aggregator import MATCH, for_stage, is_match
 from torch_spahm._rounds.client import ROUND, STAGE, UPLOAD_ROUND, Shared
-from torch_spahm._rounds.site import answer
-from torch_spahm.errors import InputError
+from torch_spahm._rounds.masks.roster import DEAL, GREET, OPEN, Notes
+from torch_spahm._rounds.policy import Policy
+from torch_spahm._rounds.way_out import answer, assist, greet
+from torch_spahm.errors import InputError, PolicyError
 from torch_spahm.strategies import _wire as wire
+from torch_spahm.strategies._replies import logger, printable
 
 _LAST_UPLOADS = "spahm.last-uploads"
 _MEMORY = "spahm.memory"
+_VAULT = "spahm.vault"
+_RAISED = 2  # Flower's code for an exception in a ClientApp
 
 Handler = Callable[[Message, Context], Message]
 Mod = Callable[[Message, Context, Handler], Message]
@@ -32,7 +38,9 @@ def client_app(
 ) -> ClientApp:
     """Build a ClientApp for `SPAHMStrategy`.
 
-    The node names itself by ``client-id`` in its node config, or else by ``partition-id``.
+    The node names itself by ``client-id`` in its node config, or else by ``partition-id``. That
+    config also sets the `Policy` of a client that has none. The text of an exception goes to the
+    node's own log, and never to the server.
 
     Args:
         train: Returns this client's atoms (L_j, D), a mapping of arrays, or a `Client`; or a pair
@@ -44,7 +52,7 @@ def client_app(
         arrayrecord_key: As given to the strategy.
         configrecord_key: As given to the strategy.
     """
-    app = ClientApp(mods=[answer_the_request, *(mods or [])])
+    app = ClientApp(mods=[answer_the_request, _keep_errors_here, *(mods or [])])
 
     def read(message: Message, context: Context) -> Shared:
         tensors = as_tensors(message.content.array_records[arrayrecord_key])
@@ -53,12 +61,15 @@ def client_app(
             if last != config.get(for_stage(UPLOAD_ROUND, stage)):
                 # It numbers the rows of an earlier upload.
                 tensors.pop(for_stage("assignment", stage), None)
-        return Shared(tensors, config, load_tensors(context, _MEMORY))
+        policy = Policy._of_node(context.node_config)
+        return Shared(tensors, config, load_tensors(context, _MEMORY), policy)
 
-    def reply_to(message: Message, context: Context, **records: Any) -> Message:
+    def reply_to(
+        message: Message, context: Context, notes: Notes | None = None, **records: Any
+    ) -> Message:
         name = context.node_config.get(wire.CLIENT_ID, context.node_config.get("partition-id"))
-        if name is not None:
-            records[configrecord_key] = ConfigRecord({wire.CLIENT_ID: str(name)})
+        if config := {**(notes or {}), **({} if name is None else {wire.CLIENT_ID: str(name)})}:
+            records[configrecord_key] = ConfigRecord(config)
         return Message(RecordDict(records), reply_to=message)
 
     @app.train()
@@ -66,8 +77,9 @@ def client_app(
         shared = read(message, context)
         stage = shared.config.get(STAGE, MATCH)
         local, metrics = _split_metrics(train(context, shared))
-        arrays = wire.encode(answer(local, stage, shared))
-        reply = reply_to(message, context, metrics=_as_record(metrics), **{arrayrecord_key: arrays})
+        arrays, notes = answer(local, stage, shared, _vault(context))
+        records = {"metrics": _as_record(metrics), arrayrecord_key: wire.encode(arrays)}
+        reply = reply_to(message, context, notes, **records)
         if is_match(stage):
             last = context.state.config_records.get(_LAST_UPLOADS, ConfigRecord())
             context.state[_LAST_UPLOADS] = ConfigRecord({**last, stage: shared.config[ROUND]})
@@ -88,7 +100,42 @@ def client_app(
     def on_roll_call(message: Message, context: Context) -> Message:
         return reply_to(message, context)
 
+    @app.query(GREET)
+    def on_greet(message: Message, context: Context) -> Message:
+        shared = read(message, context)
+        local, _ = _split_metrics(train(context, shared))
+        save_tensors(context, _MEMORY, shared.memory)
+        return reply_to(message, context, greet(local, shared, _vault(context)))
+
+    def on_roster(message: Message, context: Context) -> Message:
+        query = message.metadata.message_type.removeprefix("query.")
+        notes = message.content.config_records[configrecord_key]
+        return reply_to(message, context, assist(query, notes, _vault(context)))
+
+    app.query(DEAL)(on_roster)
+    app.query(OPEN)(on_roster)
     return app
+
+
+def _vault(context: Context) -> ConfigRecord:
+    if _VAULT not in context.state:
+        context.state[_VAULT] = ConfigRecord()
+    return context.state.config_records[_VAULT]
+
+
+def _keep_errors_here(message: Message, context: Context, call_next: Handler) -> Message:
+    """A mod that logs an exception at the site, since its text may quote a row."""
+    try:
+        return call_next(message, context)
+    except Exception as error:
+        frame, kind = extract_tb(error.__traceback__)[-1], type(error).__name__
+        cause = f"{kind}: {error} ({frame.filename}, line {frame.lineno})"
+        name = context.node_config.get(wire.CLIENT_ID, context.node_config.get("partition-id"))
+        logger.error("At the site %s: %s", name, printable(cause), extra={"site_error": error})
+        reason = f"{kind}; the site's own log has the cause"
+        if isinstance(error, PolicyError):
+            reason = f"refused by the rule {error.rule!r} of the site's policy"
+        return Message(Error(_RAISED, reason), reply_to=message)
 
 
 def answer_the_request(message: Message, context: Context, call_next: Handler) -> Message:

@@ -1,12 +1,15 @@
 """Flower messages to the nodes, and what comes back."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from statistics import fmean
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, RecordDict
 from flwr.serverapp import Grid
 
 from torch_spahm._rounds.client import ROUND, STAGE
+from torch_spahm._rounds.masks.roster import GREET, Notes
+from torch_spahm._rounds.state import ClientId
 from torch_spahm.aggregation import Arrays
 from torch_spahm.errors import InputError
 from torch_spahm.strategies import _wire as wire
@@ -40,7 +43,13 @@ class Messages:
         self._sent: dict[tuple[str, int], list[Metadata]] = {}
 
     def address(
-        self, kind: str, server_round: int, nodes: Iterable[int], shared: Arrays, config: dict
+        self,
+        kind: str,
+        server_round: int,
+        nodes: Iterable[int],
+        shared: Arrays,
+        config: dict,
+        notes_for: Callable[[int], Notes] = lambda node: {},
     ) -> list[Message]:
         """Give each node the shared arrays and its own assignments, in records of its own."""
         common, ttl = wire.encode(shared), float(min(self.timeout or _A_CENTURY, _A_CENTURY))
@@ -48,7 +57,7 @@ class Messages:
         for node in nodes:
             assignments, rounds = self.server.assignments_of(node)
             arrays = ArrayRecord({**common, **wire.encode(assignments)})
-            settings = ConfigRecord({**config, **rounds, ROUND: server_round})
+            settings = ConfigRecord({**config, **rounds, **notes_for(node), ROUND: server_round})
             content = RecordDict({self.arrays_key: arrays, self.config_key: settings})
             messages.append(Message(content, node, kind, ttl=ttl, group_id=str(server_round)))
             sizes.append(wire.count_bytes(arrays))
@@ -78,6 +87,7 @@ class Messages:
         for name, array in record.items():
             if tuple(array.shape) != (shape := tuple(upload.arrays[name].shape)):
                 raise InputError(f"array {name!r} claims shape {array.shape} but holds {shape}")
+        upload = replace(upload, notes=self._notes(content))
         return Received(upload, self._client_id(content), wire.count_bytes(record))
 
     def call_roll(self, grid: Grid, server_round: int) -> None:
@@ -85,8 +95,31 @@ class Messages:
         nodes, kind = self.server.nodes, f"query.{wire.ROLL_CALL}"
         messages = self.address(kind, server_round, sorted(nodes.connected - self._called), {}, {})
         self._called |= nodes.connected
-        # A bad id is reported when that node's upload is left out for the same reason.
+        self._register(self.collect(kind, server_round, self.exchange(grid, messages)))
+
+    def ask(
+        self,
+        grid: Grid,
+        server_round: int,
+        config: dict,
+        query: str,
+        asked: Mapping[ClientId, Notes],
+    ) -> dict[ClientId, Notes]:
+        """Query some clients about masks. A greeting carries the round's request."""
+        server, nodes, kind = self.server, self.server.nodes, f"query.{query}"
+        known = {node: nodes.client_id(node) for node in sorted(nodes.connected)}
+        notes = {node: asked[client] for node, client in known.items() if client in asked}
+        shared, size = server.request(config[STAGE]) if query == GREET else {}, self.download_bytes
+        messages = self.address(kind, server_round, notes, shared, config, notes.__getitem__)
         replies = self.collect(kind, server_round, self.exchange(grid, messages))
+        self.download_bytes = size
+        if query == GREET:
+            self._register(replies)
+        return {nodes.client_id(node): self._notes(own) for node, own in replies.accepted.items()}
+
+    def _register(self, replies: Replies[RecordDict]) -> None:
+        # A bad id is reported when that node's upload is left out for the same reason.
+        nodes = self.server.nodes
         claims = replies.read(self._client_id).accepted
         disputed = nodes.disputes(claims)
         nodes.register({node: name for node, name in claims.items() if node not in disputed})
@@ -107,5 +140,8 @@ class Messages:
                 size = self.download_bytes
         return {"num-delivered": len(self.up_to_date), "delivery-bytes": size}
 
+    def _notes(self, content: RecordDict) -> Notes:
+        return dict(content.config_records.get(self.config_key, {}))
+
     def _client_id(self, content: RecordDict) -> str | None:
-        return wire.read_client_id(content.config_records.get(self.config_key, {}))
+        return wire.read_client_id(self._notes(content))

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from torch_spahm._rounds import checkpoints
 from torch_spahm._rounds.aggregator import Aggregator, is_match
-from torch_spahm._rounds.play import RoundInfo, Rules, play
-from torch_spahm._rounds.program import due_sum
+from torch_spahm._rounds.masks.roster import GREET, Notes
+from torch_spahm._rounds.masks.server import Ask, Masks
+from torch_spahm._rounds.play import Masking, RoundInfo, Rules, play
+from torch_spahm._rounds.program import due_sum, has_sums
 from torch_spahm._rounds.result import Outcome
 from torch_spahm._rounds.state import ClientId, State, Upload, in_order
 from torch_spahm._storage import PathLike
@@ -43,14 +45,14 @@ class Server:
         self.aggregator, self.nodes, self.state = aggregator, Nodes(), State()
         self._checkpoint = None
         if checkpoint_dir is not None:
-            Path(checkpoint_dir).mkdir(parents=True, exist_ok=True)  # fail before any training
+            Path(checkpoint_dir).mkdir(0o700, parents=True, exist_ok=True)  # before any training
             self._checkpoint = Path(checkpoint_dir, "checkpoint.safetensors")
             if self._checkpoint.exists():
                 self.state = checkpoints.load(self._checkpoint, aggregator)
         known = self.state.clients.union(*(match.uploads for match in self.state.matches))
         self._earlier_nodes = {client for client in known if isinstance(client, int)}
         self._has_warned_of_sampling = self._has_dropped_uploads = False
-        self.failure = ""
+        self.failure, self.masks = "", Masks()
 
     @property
     def stage(self) -> str | None:
@@ -100,12 +102,31 @@ class Server:
             fraction, at_least, f"{self.aggregator.seed} {kind} {server_round}"
         )
 
+    def prepare_masks(self, server_round: int, ask: Ask) -> None:
+        """Draw up the roster of a `Sum`. The replies that wait under another one are dropped."""
+        if due := due_sum(self.aggregator, self.state.arrays):
+            self.masks.greet(self._needed(), ask)
+            resumes = bool(self.state.pending)
+            clients = {*self._needed(), *self.state.summed.get(due.subject, ())}
+            if self.masks.draw(due, server_round, clients, resumes, ask):
+                self.state = replace(self.state, pending={})
+
+    def notes_for(self, node: int) -> Notes:
+        """Return a node's roster in a `Sum`, or else a request for its card if one is to come."""
+        if due_sum(self.aggregator, self.state.arrays):
+            return self.masks.notes_for(self.nodes.client_id(node))
+        return {GREET: True} if has_sums(self.aggregator, self.state.arrays) else {}
+
     def _needed(self) -> dict[ClientId, int]:
         """Return the connected clients that may answer a stage that is not sampled."""
         nodes = {self.nodes.client_id(node): node for node in sorted(self.nodes.connected)}
         due = due_sum(self.aggregator, self.state.arrays)
-        if due is None or (members := self.state.summed.get(due.subject)) is None:
+        if due is None:
             return nodes
+        if (members := self.state.summed.get(due.subject)) is None:
+            return {
+                c: node for c, node in nodes.items() if c not in self.masks.dropped[due.subject]
+            }
         # After a resume, as many nameless clients as have gone are taken for the same ones.
         gone, new = members - nodes.keys(), nodes.keys() - members
         if gone <= self._earlier_nodes and len(gone) == len(new):
@@ -114,7 +135,7 @@ class Server:
         return {client: node for client, node in nodes.items() if client in members}
 
     def play(
-        self, server_round: int, replies: Replies[Received], rules: Rules
+        self, server_round: int, replies: Replies[Received], rules: Rules, ask: Ask | None = None
     ) -> tuple[bool, dict[str, Any]]:
         """Play a round. Return whether the result moved on, and the metrics."""
         claims = {node: received.client_id for node, received in replies.accepted.items()}
@@ -130,6 +151,9 @@ class Server:
         # Without a name, a client that waits here and comes back on a new node would count twice.
         left = {c for c in self.state.pending if isinstance(c, int)} - self.nodes.connected
         before, stage = self.state, self.stage
+        self.masks.doubt([self.nodes.client_id(node) for node in replies.rejected])
+        for client, node in node_of.items():
+            self.masks.hear(client, replies.accepted[node].upload.notes)
         after, info = play(
             self.aggregator,
             before,
@@ -137,10 +161,10 @@ class Server:
             rules,
             failed={self.nodes.client_id(node) for node in replies.rejected},
             superseded=(old_names - node_of.keys()) | lost | left,
+            masking=Masking(self.masks, ask, self._save) if ask else None,
         )
         self.state = replace(after, server_round=server_round)
-        if self._checkpoint:
-            checkpoints.save(self.state, self._checkpoint, self.aggregator)
+        self._save(self.state)
 
         waiting = {self.nodes.client_id(node): node for node in self.nodes.connected}
         for client, reason in info.rejected.items():
@@ -168,6 +192,10 @@ class Server:
             "upload-bytes": fmean([each.size for each in replies.accepted.values()] or [0]),
         }
 
+    def _save(self, state: State) -> None:
+        if self._checkpoint:
+            checkpoints.save(state, self._checkpoint, self.aggregator)
+
     def _log(self, stage: str | None, info: RoundInfo, num_accepted: int, rules: Rules) -> None:
         missing = sorted(info.missing, key=in_order)
         if isinstance(info.error, InputError):
@@ -176,6 +204,8 @@ class Server:
             logger.error("aggregate_train: stage %r failed", stage, exc_info=info.error)
         if self.state.awaited:
             logger.warning("aggregate_train: stage %r waits for the clients %s", stage, missing)
+        elif info.is_redrawn:
+            logger.warning("aggregate_train: asking again, without the clients %s", missing)
         elif stage != self.stage and not info.aggregated:
             logger.warning(
                 "aggregate_train: stage %r ends here, since a total without the clients %s, "

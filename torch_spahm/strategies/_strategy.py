@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -10,6 +11,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from torch_spahm._arrays import as_tensors
 from torch_spahm._rounds.client import STAGE
+from torch_spahm._rounds.masks.server import Ask
 from torch_spahm._storage import PathLike
 from torch_spahm.aggregation import Aggregator, Outcome
 from torch_spahm.families import Family
@@ -54,6 +56,10 @@ class SPAHMStrategy(Strategy):
             sample does not depend on node ids. Always done with a `checkpoint_dir`.
         deliver: Whether `start` ends by sending the result to every node that lacks it.
     """
+
+    _server: Server
+    _messages: Messages
+    _ask: Ask | None = None  # of the round that is being played
 
     def __init__(
         self,
@@ -135,10 +141,11 @@ class SPAHMStrategy(Strategy):
         self._server.begin_with(as_tensors(arrays))
         if (stage := self._server.stage) is None:
             return []
+        server, settings = self._server, {**config, STAGE: stage}
+        self._ask = partial(self._messages.ask, grid, server_round, settings)
         nodes = self._sample("train", server_round, grid, self.fraction_train, self.min_train_nodes)
-        shared = self._server.request(stage)
         return self._messages.address(
-            "train", server_round, nodes, shared, {**config, STAGE: stage}
+            "train", server_round, nodes, server.request(stage), settings, server.notes_for
         )
 
     def aggregate_train(
@@ -152,7 +159,7 @@ class SPAHMStrategy(Strategy):
         rules = options.choose_rules(self.min_replies, 0, self.max_retries, self.limits)
         # In the caller's own loop, a client that never answers must not use up the rounds.
         rules = replace(rules, await_newcomers=self._has_spare_rounds)
-        aggregated, counts = self._server.play(server_round, uploads, rules)
+        aggregated, counts = self._server.play(server_round, uploads, rules, self._ask)
         used = {node: contents.accepted[node] for node in uploads.accepted}
         metrics, _ = self._combine(used, self.train_metrics_aggr_fn)
         metrics |= counts | {"download-bytes": self._messages.download_bytes}
@@ -291,6 +298,8 @@ class SPAHMStrategy(Strategy):
         if fraction == 0:
             return []
         self._wait_for_nodes(grid, server_round, at_least)
+        if kind == "train" and self._ask:
+            self._server.prepare_masks(server_round, self._ask)
         nodes = self._server.sample(kind, server_round, fraction, at_least)
         connected = len(self._server.nodes.connected)
         logger.info("configure_%s: Sampled %d nodes (out of %d)", kind, len(nodes), connected)

@@ -9,7 +9,7 @@ from torch_spahm.tables._records import pack, unpack
 from torch_spahm.tables._report import FINDINGS
 from torch_spahm.tables._scores import SCORES
 from torch_spahm.tables._settings import SETTINGS, Settings
-from torch_spahm.tables._survey import add_columns, list_columns
+from torch_spahm.tables._survey import survey
 from torch_spahm.tables._tasks import TASKS, task_of
 
 MAX_INDUCING = 100
@@ -48,9 +48,7 @@ class TableAggregator(Program):
             fine=bool(fine),
         )
         vars(self).update(vars(self.settings))  # a checkpoint records attributes of these names
-        super().__init__(
-            [list_columns(self.settings), add_columns(self.settings), SCORES], seed=seed
-        )
+        super().__init__([*survey(self.settings), SCORES], seed=seed)
         self._fusing: dict[str, Sequence[Step]] = {
             name: task_of(Encoding(name, [], None), max_inducing, seed, bool(fine))
             .program()
@@ -73,9 +71,9 @@ class TableAggregator(Program):
 
     def _steps(self, state: Arrays) -> Sequence[Step]:
         """The columns settle the task, and that the stages in which the sites' models are fused."""
-        *survey, scores = self._program
+        *first, scores = self._program
         fusing = self._fusing[unpack(state, ENCODING, Encoding).task] if ENCODING in state else []
-        return [*survey, *fusing, scores]
+        return [*first, *fusing, scores]
 
     def _lasting(self, state: Arrays) -> Arrays:
         own = {name: state[name] for name in (ENCODING, FINDINGS) if name in state}

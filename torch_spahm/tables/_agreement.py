@@ -13,7 +13,7 @@ from torch_spahm.errors import InputError
 from torch_spahm.tables._columns import label_key
 from torch_spahm.tables._encoding import Column, Encoding
 from torch_spahm.tables._settings import Settings
-from torch_spahm.tables._summary import MIN_ROWS, Summary
+from torch_spahm.tables._summary import MIN_ROWS, Shown, Summary
 
 MOST_INPUTS, MOST_CLASSES = 200, 30
 _MOST_CODES = 10
@@ -24,24 +24,11 @@ _ID_NAME = re.compile(r"(.*[\W_])?(?i:id|no|row|key)|.*[a-z]I[Dd]")
 
 
 @dataclass(frozen=True)
-class Shown:
-    """What a site shows of one column.
-
-    Attributes:
-        levels: Its common labels.
-        size: The root mean square of its numbers, to two digits, or 0 if they are few or all alike.
-    """
-
-    is_filled: bool
-    levels: list[str]
-    size: float
-
-
-@dataclass(frozen=True)
 class Listing:
     site: str
     columns: dict[str, Shown]
     target: Shown | None
+    min_rows: int
 
     def among(self, names: Sequence[str]) -> dict[str, Shown]:
         """Return the columns under the agreed names."""
@@ -100,9 +87,10 @@ def _target(
     sites: Sequence[Listing], whole: Summary, settings: Settings, notes: list[str]
 ) -> Column:
     name = str(settings.target)
-    is_listed = sum(whole.levels.values()) == whole.filled
+    unnamed = whole.filled - sum(whole.levels.values())
+    is_listed = whole.is_counted and unnamed <= (1 - _MOSTLY) * whole.filled
     is_numeric = whole.numbers.count >= _MOSTLY * whole.filled
-    is_few = is_listed and len(whole.levels) <= (_MOST_CODES if whole.is_whole else 2)
+    is_few = is_listed and whole.distinct <= (_MOST_CODES if whole.is_whole else 2)
     if settings.task == "regression" or (is_numeric and not is_few and not settings.task):
         if not is_numeric or not whole.numbers.varies:
             got = "one value" if is_numeric else "text"
@@ -122,11 +110,16 @@ def _target(
             f"Took the {len(whole.levels)} values of {name!r} for classes. If they are amounts, "
             "give --task regression (task= in Python)."
         )
+    if unnamed:
+        notes.append(f"Dropped {unnamed:,} training row(s) whose {name!r} is too rare to be named.")
     classes = sorted(whole.levels, key=_in_order)
+    short = []
     for each in sites:
         seen = {*map(label_key, each.target.levels if each.target else ())}
-        if unseen := [level for level in classes if label_key(level) not in seen]:
-            notes.append(f"{each.site} has no training row of the class {_listed(unseen)}.")
+        if any(label_key(level) not in seen for level in classes):
+            short.append(each.site)
+    if short:
+        notes.append(f"{_listed(short)}: few or no training rows of some class.")
     return Column(name, "category", levels=classes)
 
 
@@ -167,7 +160,7 @@ def _unusable(
         if len(whole.levels) == 1 and listed == rows:
             return "it has one value"
     elif not (whole.days if column.kind == "date" else whole.numbers).varies:
-        return "it has one value"
+        return "it has one value" if whole.distinct == 1 or listed else "it has too few values"
     if target is None and (column.levels or (listed == whole.filled and len(whole.levels) == 2)):
         return "clusters are found among measurements, and it holds categories"
     return f"clusters need it at every site, unlike {_listed(lacking)}" * bool(

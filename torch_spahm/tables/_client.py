@@ -6,7 +6,7 @@ from typing import Any
 from torch_spahm import aggregation
 from torch_spahm._rounds.stages import Stage
 from torch_spahm._storage import PathLike
-from torch_spahm.aggregation import Shared
+from torch_spahm.aggregation import Policy, Shared
 from torch_spahm.datasets._frames import load_table
 from torch_spahm.datasets._table import Spelling
 from torch_spahm.errors import InputError
@@ -25,6 +25,7 @@ class TableClient(aggregation.Site):
         date_order: ``"dmy"``, ``"mdy"`` or ``"ymd"``, for dates that leave it open.
         decimal: ``"."`` or ``","``, for numbers that leave it open.
         scores: A JSON file for this site's own scores. The server sees only their total.
+        policy: The site's rules, with the columns that it offers.
     """
 
     def __init__(
@@ -35,21 +36,31 @@ class TableClient(aggregation.Site):
         date_order: str | None = None,
         decimal: str | None = None,
         scores: PathLike | None = None,
+        policy: Policy | None = None,
     ) -> None:
-        super().__init__(TableAggregator()._program, None)
+        super().__init__(TableAggregator()._program, None, policy=policy)
         self._scores = scores
         self._source, self._spelling = table, Spelling(date_order, decimal)
         self._name = name or (Path(table).name if isinstance(table, str | Path) else "site")
         self._site = table if isinstance(table, Site) else None
 
+    def _count_rows(self, shared: Shared) -> int:
+        return self._open(shared).num_training
+
     def _find(self, stage: str, shared: Shared) -> tuple[Stage, Any]:
+        site = self._open(shared)
+        if stage in self._stages:
+            return self._stages[stage], site
+        return site.client(shared)._find(stage, shared)
+
+    def _open(self, shared: Shared) -> Site:
         if SETTINGS not in shared:
             raise InputError("Expected a request from a TableAggregator. Give the strategy one.")
         settings = unpack(shared, SETTINGS, Settings)
         if self._site is None or self._site.settings != settings:
-            table = load_table(self._source, self._name, self._spelling, *settings.named)
-            self._site = Site(self._name, table, settings)
+            own = [*filter(None, [shared.policy.group_column])]
+            wanted, literal = settings.named
+            table = load_table(self._source, self._name, self._spelling, wanted, [*literal, *own])
+            self._site = Site(self._name, table, settings, shared.policy)
         self._site.scores_file = self._scores
-        if stage in self._stages:
-            return self._stages[stage], self._site
-        return self._site.client(shared)._find(stage, shared)
+        return self._site

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from typing import Any, Literal
 from rich.progress import Progress
 
 from torch_spahm._arrays import as_tensors
+from torch_spahm._rounds.policy import Policy, checked
 from torch_spahm.datasets._table import Spelling
 from torch_spahm.errors import InputError
 from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
@@ -22,7 +24,6 @@ from torch_spahm.tables._records import from_json, unpack
 from torch_spahm.tables._report import FINDINGS, Findings, Report, SiteScores
 from torch_spahm.tables._site import Site
 from torch_spahm.tables._sources import read_sites
-from torch_spahm.tables._summary import MIN_ROWS
 from torch_spahm.tables._tasks import task_of
 
 
@@ -43,6 +44,7 @@ def fit(
     engine: Literal["embedded", "ray"] = "embedded",
     date_order: str | None = None,
     decimal: str | None = None,
+    policy: Policy | None = None,
     progress: bool | Progress = True,
 ) -> Report:
     """Federate the sites' tables through `SPAHMStrategy`, and score the result on held-out rows.
@@ -64,6 +66,7 @@ def fit(
         engine: As for `simulate`.
         date_order: ``"dmy"``, ``"mdy"`` or ``"ymd"``, for dates that leave it open.
         decimal: ``"."`` or ``","``, for numbers that leave it open.
+        policy: Every site's. By default `Policy()`, as in a deployment.
         progress: Whether to show bars on a terminal, or a running rich `Progress` to add them to.
 
     Raises:
@@ -86,11 +89,17 @@ def fit(
     with _progress_bars(progress) as bars, TemporaryDirectory() as folder:
         with _step("Reading", bars):
             tables = read_sites(sites, site_column, settings, Spelling(date_order, decimal), notes)
-            everyone = [Site(name, table, settings) for name, table in tables.items()]
+            everyone = [
+                Site(name, table, settings, checked(policy)) for name, table in tables.items()
+            ]
             members = _members(everyone, notes)
         files = {site: Path(folder, str(at)) for at, site in enumerate(everyone)}
         with _step(f"Federating {len(members)} sites", bars):
-            clients = [TableClient(site, site.name, scores=files[site]) for site in members]
+            records = {site: files[site].with_suffix(".txt") for site in members}
+            clients = [
+                TableClient(s, s.name, scores=files[s], policy=replace(s.policy, record=records[s]))
+                for s in members
+            ]
             result = _federate(aggregator, clients, engine, bars)
         arrays = as_tensors(result)
         encoding, findings = unpack(arrays, ENCODING, Encoding), unpack(arrays, FINDINGS, Findings)
@@ -99,21 +108,23 @@ def fit(
             from_json(file.read_bytes(), SiteScores) if file.exists() else site.scores(arrays, None)
             for site, file in files.items()
         ]
+        sent = {
+            site.name: file.read_text("utf-8") for site, file in records.items() if file.exists()
+        }
         controls = None
         if any(len(rows.x) for rows in held_out):
             with _step("Training on the pooled rows, to compare", bars):
                 used = [rows for rows, s in zip(training, everyone, strict=True) if s in members]
                 same = task_of(encoding, max_inducing, seed, fine)
                 controls = score_controls(same, used, held_out)
-    return Report(
-        FusedTable.from_arrays(result), Findings(notes + findings.notes, scores), controls
-    )
+    findings = Findings(notes + findings.notes, scores)
+    return Report(FusedTable.from_arrays(result), findings, controls, sent)
 
 
 def _members(everyone: Sequence[Site], notes: list[str]) -> list[Site]:
-    members = [site for site in everyone if site.num_training >= MIN_ROWS]
+    members = [site for site in everyone if site.num_training]
     if idle := [site.name for site in everyone if site not in members]:
-        notes.append(f"Left out of training, with under {MIN_ROWS} rows for it: {', '.join(idle)}.")
+        notes.append(f"Left out of training, with no rows for it: {', '.join(idle)}.")
     if len(members) < 2:
         raise InputError(f"Expected two sites to train, got {len(members)}. {notes[-1]}")
     for site in members:

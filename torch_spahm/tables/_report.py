@@ -54,6 +54,7 @@ class Report:
         sites: A row a site: its ``rows`` in training, those ``held_out``, and each method's score.
         notes: What was dropped or filled.
         verdict: Whether federating helped, in a sentence or two.
+        records: After `fit`, each site's list of all that it sent, by its name.
     """
 
     def __init__(
@@ -61,7 +62,9 @@ class Report:
         model: FusedTable,
         findings: Findings,
         controls: Mapping[str, Sequence[Moments]] | None = None,
+        records: Mapping[str, str] | None = None,
     ) -> None:
+        self.records = dict(records or {})
         task, sites = task_of(model._encoding), findings.sites
         self.model, self.metric, self.notes = model, task.metric, findings.notes
         losses = {"local": [s.local for s in sites], "fused": [s.fused for s in sites]}

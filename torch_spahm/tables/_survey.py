@@ -1,45 +1,87 @@
-"""The two stages that settle the encoding: sites name their columns, and then add them up."""
+"""The stages that settle the encoding.
 
-import math
+Sites name their columns and their common labels, and then add the columns up. A label that is rare
+at each site is counted by its fingerprint, and named in a third stage if it proves common overall.
+"""
+
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from torch_spahm._checks import require_shapes
 from torch_spahm._column_moments import WIDTH, Moments, from_total, to_summand
-from torch_spahm.aggregation import Aggregate, Arrays, Match, Sum
+from torch_spahm._rounds.stages import Step
+from torch_spahm._rounds.tally import SHAPE, fingerprint, read_tally, tally
+from torch_spahm.aggregation import Aggregate, Arrays, Match, Repeat, Shared, Sum
 from torch_spahm.datasets._cells import name_key
 from torch_spahm.datasets._names import require, resolve
 from torch_spahm.errors import InputError
-from torch_spahm.tables._agreement import Listing, Shown, Whole, agree
+from torch_spahm.tables._agreement import MOST_CLASSES, Listing, Whole, agree
 from torch_spahm.tables._columns import label_key
 from torch_spahm.tables._encoding import ENCODING
 from torch_spahm.tables._records import pack, unpack
 from torch_spahm.tables._report import FINDINGS, Findings
 from torch_spahm.tables._settings import Settings
 from torch_spahm.tables._site import Site
-from torch_spahm.tables._summary import MIN_ROWS, MOST_LEVELS, Summary
+from torch_spahm.tables._summary import BLANK, MOST_LEVELS, Own, Shown, Summary
 
-_LISTING, _LISTINGS, _SURVEY = "columns", "_table/listings", "table/survey"
-_BLANK = Summary(0, 0, Moments(), Moments(), Moments(), True, {})
+_LISTING, _SURVEY, _WANTED, _LABELS = "columns", "table/survey", "table/wanted", "labels"
+_LISTINGS, _TOTALS = "_table/listings", "_table/totals"
 
 
 @dataclass(frozen=True)
 class Listings:
     sites: list[Listing]
 
+    @property
+    def min_rows(self) -> int:
+        return max(site.min_rows for site in self.sites)
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What to add up of one column. Moments are asked for only where enough people have values."""
+
+    levels: list[str]
+    numbers: bool
+    logs: bool
+    days: bool
+    is_tallied: bool
+
 
 @dataclass(frozen=True)
 class Survey:
-    """The columns to add up, the target's last if there is one, each with the labels to count."""
+    """The inputs' names, and what is asked of each of them and then of any target."""
 
     names: list[str]
-    levels: list[list[str]]
+    columns: list[Asked]
+
+    def at(self, site: Site) -> list[Own]:
+        columns, target = site.summaries
+        own = resolve(self.names, columns)
+        found = [columns[own[name]] if name in own else BLANK for name in self.names]
+        return [*found, target] if target else found
 
 
-def list_columns(settings: Settings) -> Match:
+@dataclass(frozen=True)
+class Totals:
+    """`unnamed` has, for each column, the rows by fingerprint of common labels that none named."""
+
+    rows: tuple[int, int]
+    columns: list[Summary]
+    unnamed: list[dict[int, int]]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """For each column, labels by their fingerprints. In a request they are blank."""
+
+    columns: list[dict[int, str]]
+
+
+def survey(settings: Settings) -> list[Step]:
     def check(state: Arrays, reply: Arrays) -> None:
         if (unpack(reply, _LISTING, Listing).target is None) != (settings.target is None):
             raise InputError("expected the target's labels if there is a target, and else none")
@@ -48,99 +90,165 @@ def list_columns(settings: Settings) -> Match:
         sites = sorted((unpack(r, _LISTING, Listing) for r in replies), key=lambda s: s.site)
         return Aggregate({_LISTINGS: pack(Listings(sites))})
 
-    return Match(_LISTING, upload=_list, check=check, combine=combine)
-
-
-def _list(site: Site, shared: Arrays) -> Arrays:
-    columns, target = site.summaries
-    shown = {name: _show(summary) for name, summary in columns.items()}
-    # Even a rare class needs its name. Any other rare value could point to one row.
-    is_class = target and target.is_whole and target.distinct <= MOST_LEVELS
-    listed = _show(target, 1 if is_class else MIN_ROWS) if target else None
-    return {_LISTING: pack(Listing(site.name, shown, listed))}
-
-
-def _show(own: Summary, least: int = MIN_ROWS) -> Shown:
-    levels = [label for label, count in own.levels.items() if count >= least][:MOST_LEVELS]
-    size = math.hypot(own.numbers.mean, own.numbers.variance**0.5)
-    is_sized = own.numbers.count >= MIN_ROWS and own.numbers.varies
-    return Shown(own.filled > 0, sorted(levels), float(f"{size:.2g}") * is_sized)
-
-
-def add_columns(settings: Settings) -> Sum:
     def request(state: Arrays) -> Arrays:
-        return {_SURVEY: pack(_survey(unpack(state, _LISTINGS, Listings).sites, settings))}
+        return {_SURVEY: pack(_plan(unpack(state, _LISTINGS, Listings), settings))}
 
-    def finish(state: Arrays, total: Arrays) -> Arrays:
-        survey = unpack(request(state), _SURVEY, Survey)
-        columns = _read(survey, total)
-        target = columns.pop() if settings.target else None
-        rows, unlabelled = total["rows"].long().tolist()
-        whole = Whole(rows, unlabelled, dict(zip(survey.names, columns, strict=True)), target)
+    def conclude(state: Arrays, totals: Totals) -> Arrays:
+        names, columns = unpack(request(state), _SURVEY, Survey).names, totals.columns
+        target = columns[-1] if settings.target else None
+        whole = Whole(*totals.rows, dict(zip(names, columns, strict=False)), target)
         encoding, notes = agree(unpack(state, _LISTINGS, Listings).sites, whole, settings)
         return {ENCODING: pack(encoding), FINDINGS: pack(Findings(notes, []))}
 
-    return Sum("moments", request=request, statistics=_statistics, check=_check, finish=finish)
+    def finish(state: Arrays, total: Arrays) -> Arrays:
+        least = unpack(state, _LISTINGS, Listings).min_rows
+        totals = _read(unpack(request(state), _SURVEY, Survey), total, least)
+        return {_TOTALS: pack(totals)} if any(totals.unnamed) else conclude(state, totals)
+
+    def ask_names(state: Arrays) -> Arrays:
+        wanted = [dict.fromkeys(own, "") for own in unpack(state, _TOTALS, Totals).unnamed]
+        return {**request(state), _WANTED: pack(Labels(wanted))}
+
+    def take_names(state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
+        sent = [unpack(reply, _LABELS, Labels) for reply in replies]
+        return Aggregate(conclude(state, _named(unpack(state, _TOTALS, Totals), sent)))
+
+    naming = Match(
+        _LABELS,
+        request=ask_names,
+        upload=_name,
+        check=lambda state, reply: unpack(reply, _LABELS, Labels),
+        combine=take_names,
+    )
+    return [
+        Match(_LISTING, upload=_list, check=check, combine=combine),
+        Sum("moments", request=request, statistics=_add, check=_check, finish=finish, salted=True),
+        Repeat([naming], 1, until=lambda state: ENCODING in state),
+    ]
 
 
-def _survey(sites: Sequence[Listing], settings: Settings) -> Survey:
+def _list(site: Site, shared: Shared) -> Arrays:
+    (columns, target), least = site.summaries, shared.policy.min_rows
+    shown = {name: own.shown(least) for name, own in columns.items()}
+    if hidden := [name for name, own in columns.items() if own.has_rare_text(least)]:
+        shared.changes.append(f"Withheld the rare labels of {', '.join(map(repr, hidden))}.")
+    listing = Listing(site.name, shown, target.shown(least) if target else None, least)
+    return {_LISTING: pack(listing)}
+
+
+def _plan(listings: Listings, settings: Settings) -> Survey:
     names: list[str] = []
-    for site in sites:
+    for site in listings.sites:
         known = resolve(names, site.columns).values()
         names += [name for name in site.columns if name not in known]
     for wanted in settings.features or ():
         require(wanted, names, "The data")
     names.sort(key=lambda name: (name_key(name), name))
-    held = [site.among(names) for site in sites]
-    levels = [_spellings(own[name] for own in held if name in own) for name in names]
+
+    def ask(shown: Sequence[Shown], is_target: bool = False) -> Asked:
+        numbers = sum(own.numbers for own in shown) >= listings.min_rows
+        logs = numbers and all(own.is_positive for own in shown)
+        days = sum(own.days for own in shown) >= listings.min_rows
+        is_tallied = is_target or any(own.has_text for own in shown)
+        levels = _spellings(label for own in shown for label in own.levels)
+        return Asked(levels, numbers, logs, days, is_tallied)
+
+    held = [site.among(names) for site in listings.sites]
+    columns = [ask([own[name] for own in held if name in own]) for name in names]
     if settings.target:
-        levels.append(_spellings(site.target for site in sites if site.target))
-    return Survey(names, levels)
+        columns.append(ask([site.target for site in listings.sites if site.target], True))
+    return Survey(names, columns)
 
 
-def _spellings(shown: Iterable[Shown]) -> list[str]:
+def _spellings(labels: Iterable[str]) -> list[str]:
     """Return each label once, as most sites spell it."""
-    counts = Counter(label for own in shown for label in own.levels)
-    usual: dict[str, str] = {}
+    counts, usual = Counter(labels), dict[str, str]()
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
         usual.setdefault(label_key(label), label)
     return [*usual.values()]
 
 
-def _statistics(site: Site, shared: Arrays) -> Arrays:
-    survey, (columns, target) = unpack(shared, _SURVEY, Survey), site.summaries
-    own = resolve(survey.names, columns)
-    asked = [columns[own[name]] if name in own else _BLANK for name in survey.names]
-    asked += [target] if target else []
-    counts = []
-    for summary, levels in zip(asked, survey.levels, strict=True):
-        by_key: Counter[str] = Counter()
-        for label, count in summary.levels.items() if levels else ():
-            by_key[label_key(label)] += count
-        counts += [by_key[label_key(label)] for label in levels]
+def _add(site: Site, shared: Shared) -> Arrays:
+    plan = unpack(shared, _SURVEY, Survey)
+    shared.memory["salt"] = torch.tensor([*shared.salt], dtype=torch.uint8)
+    cells, moments, levels, tallies = [], [], [], [torch.zeros(0, *SHAPE, dtype=torch.int64)]
+    for own, asked in zip(plan.at(site), plan.columns, strict=True):
+        whole = own.summary
+        cells.append((whole.filled, whole.distinct, not whole.is_whole))
+        moments += [
+            whole.numbers if asked.numbers else Moments(whole.numbers.count),
+            whole.logs if asked.logs else Moments(),
+            whole.days if asked.days else Moments(whole.days.count),
+        ]
+        counts = own.by_key() if asked.levels or asked.is_tallied else {}
+        levels += [counts.pop(label_key(label), (0, 0))[1] for label in asked.levels]
+        if asked.is_tallied:
+            rare = {
+                fingerprint(key, shared.salt): (min(people, shared.policy.min_rows), rows)
+                for key, (people, rows) in counts.items()
+                if whole.distinct <= MOST_LEVELS
+            }
+            tallies.append(tally(rare)[None])
     return {
         "rows": torch.tensor([site.num_training, site.unlabelled]),
-        "cells": torch.tensor([(s.filled, s.distinct, not s.is_whole) for s in asked]).view(-1, 3),
-        "moments": to_summand([each for s in asked for each in (s.numbers, s.logs, s.days)]),
-        "levels": torch.tensor(counts, dtype=torch.int64),
+        "cells": torch.tensor(cells).view(-1, 3),
+        "moments": to_summand(moments),
+        "levels": torch.tensor(levels, dtype=torch.int64),
+        "tallies": torch.cat(tallies),
     }
 
 
 def _check(shared: Arrays, sums: Arrays) -> None:
-    levels = unpack(shared, _SURVEY, Survey).levels
-    counts = {"rows": (2,), "cells": (len(levels), 3), "levels": (sum(map(len, levels)),)}
-    require_shapes(sums, {**counts, "moments": (3 * len(levels), WIDTH)})
+    asked = unpack(shared, _SURVEY, Survey).columns
+    counts = {
+        "rows": (2,),
+        "cells": (len(asked), 3),
+        "levels": (sum(len(each.levels) for each in asked),),
+        "tallies": (sum(each.is_tallied for each in asked), *SHAPE),
+    }
+    require_shapes(sums, {**counts, "moments": (3 * len(asked), WIDTH)})
     if any((sums[name] < 0).any() for name in counts):
         raise InputError("expected counts of at least 0")
 
 
-def _read(survey: Survey, total: Arrays) -> list[Summary]:
+def _read(plan: Survey, total: Arrays, least: int) -> Totals:
     moments, counts = iter(from_total(total["moments"])), iter(total["levels"].long().tolist())
-    found = []
-    for levels, (filled, distinct, fractional) in zip(
-        survey.levels, total["cells"].long().tolist(), strict=True
-    ):
-        common = Counter({label: next(counts) for label in levels}).most_common(MOST_LEVELS)
+    tallies, columns, unnamed = iter(total["tallies"]), [], []
+    for asked, cells in zip(plan.columns, total["cells"].long().tolist(), strict=True):
+        (filled, distinct, fractional), levels = cells, {k: next(counts) for k in asked.levels}
         three = next(moments), next(moments), next(moments)
-        found.append(Summary(filled, distinct, *three, not fractional, dict(common)))
-    return found
+        found = read_tally(next(tallies)) if asked.is_tallied else {}
+        is_counted = sum(levels.values()) + sum(rows for _, rows in found.values()) == filled
+        distinct = len(levels) + len(found) if is_counted else distinct
+        summary = Summary(filled, distinct, *three, not fractional, _commonest(levels), is_counted)
+        may_be_labels = 2 * three[0].count < filled or (is_counted and distinct <= MOST_CLASSES)
+        common = {mark: rows for mark, (people, rows) in found.items() if people >= least}
+        columns.append(summary)
+        unnamed.append(common if may_be_labels else {})
+    rows, unlabelled = total["rows"].long().tolist()
+    return Totals((rows, unlabelled), columns, unnamed)
+
+
+def _name(site: Site, shared: Shared) -> Arrays:
+    salt, found = bytes(shared.memory.get("salt", torch.zeros(0)).tolist()), []
+    wanted = unpack(shared, _WANTED, Labels).columns
+    for own, marks in zip(unpack(shared, _SURVEY, Survey).at(site), wanted, strict=True):
+        labels = own.summary.levels if marks and own.summary.distinct <= MOST_LEVELS else ()
+        by_mark = {fingerprint(label_key(label), salt): label for label in labels}
+        found.append({mark: by_mark[mark] for mark in marks if mark in by_mark})
+    return {_LABELS: pack(Labels(found))}
+
+
+def _named(totals: Totals, sent: Sequence[Labels]) -> Totals:
+    columns = []
+    for at, (summary, rows) in enumerate(zip(totals.columns, totals.unnamed, strict=True)):
+        levels = dict(summary.levels)
+        for mark, count in rows.items():
+            spelt = _spellings(own.columns[at][mark] for own in sent if mark in own.columns[at])
+            levels |= dict.fromkeys(spelt[:1], count)
+        columns.append(replace(summary, levels=_commonest(levels)))
+    return replace(totals, columns=columns)
+
+
+def _commonest(levels: dict[str, int]) -> dict[str, int]:
+    return dict(sorted(levels.items(), key=lambda each: (-each[1], each[0]))[:MOST_LEVELS])

@@ -8,9 +8,11 @@ import torch
 from scipy.special import logsumexp, ndtri, softmax
 from scipy.stats import Covariance, multivariate_normal
 from sklearn.impute import KNNImputer
+from sklearn.mixture import GaussianMixture
 
 from torch_spahm import gp, mixtures
-from torch_spahm.aggregation import Arrays, Fused, Program, Site, run_rounds
+from torch_spahm._rounds.in_process import run_openly
+from torch_spahm.aggregation import Arrays, Fused, Program, Site
 from torch_spahm.gp._learners.classification import Classifier, fit_classifier, probabilities
 from torch_spahm.tables._encoding import Encoding, TaskName
 
@@ -51,7 +53,8 @@ class Task:
         """Return a site's own model, as tensors that it can keep between rounds."""
         raise NotImplementedError
 
-    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Site:
+    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray, people: Any = None) -> Site:
+        """A site that has no model gets a client that can only add to the sums."""
         raise NotImplementedError
 
     def predict(self, fused: Any, x: np.ndarray) -> Predictions:
@@ -68,7 +71,7 @@ class Task:
 
     def alone(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Any:
         """Return what one client predicts with, finished as a federation's model is."""
-        return self.fused.from_arrays(run_rounds(self._finishing(), [self.client(model, x, y)]))
+        return self.fused.from_arrays(run_openly(self._finishing(), [self.client(model, x, y)]))
 
     def _finishing(self) -> Program:
         return self.program()
@@ -105,8 +108,10 @@ class Regression(Task):
         budget = {"max_iterations": _ITERATIONS, "max_rows": self._rows}
         return gp.fit_sparse_gp(x, y, self._num_points(x), self.seed, **budget).state_dict()
 
-    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Site:
-        return gp.GPClient(_loaded(gp.SparseGP(torch.zeros(1, x.shape[1])), model), x, y)
+    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray, people: Any = None) -> Site:
+        return gp.GPClient(
+            _loaded(gp.SparseGP(torch.zeros(1, x.shape[1])), model), x, y, groups=people
+        )
 
     def predict(self, fused: gp.FusedGP, x: np.ndarray) -> Predictions:
         target = self.encoding.target
@@ -137,8 +142,8 @@ class Classification(Task):
     def alone(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Classifier:
         return _loaded(Classifier(torch.zeros(1, x.shape[1]), len(self._classes)), model)
 
-    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Site:
-        return gp.GPClient(self.alone(model, x, y), x, y)
+    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray, people: Any = None) -> Site:
+        return gp.GPClient(self.alone(model, x, y), x, y, groups=people)
 
     def predict(self, fused: gp.FusedGP, x: np.ndarray) -> Predictions:
         found = self._probabilities(fused, x)
@@ -174,10 +179,12 @@ class Clustering(Task):
         own = mixtures.DirichletProcessMixture(random_state=self.seed).fit(some)
         return mixtures.fuse_models([own]).to_arrays()
 
-    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray) -> Site:
-        return mixtures.MixtureClient(
-            mixtures.FusedMixture.from_arrays(model).model, self._filled(x)
-        )
+    def client(self, model: Arrays, x: np.ndarray, y: np.ndarray, people: Any = None) -> Site:
+        if model:
+            own = mixtures.FusedMixture.from_arrays(model).model
+        else:
+            own = GaussianMixture(1).fit(np.eye(2, x.shape[1]))
+        return mixtures.MixtureClient(own, self._filled(x), groups=people)
 
     def predict(self, fused: mixtures.FusedMixture, x: np.ndarray) -> Predictions:
         shares = softmax(self._log_joint(fused, x), axis=1)
@@ -220,5 +227,6 @@ def task_of(encoding: Encoding, max_inducing: int = 1, seed: int = 0, fine: bool
 
 
 def _loaded(blank: Any, state: Arrays) -> Any:
-    gp.load_state_dict(blank, dict(state))
+    if state:
+        gp.load_state_dict(blank, dict(state))
     return blank.eval()

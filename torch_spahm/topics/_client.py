@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from sklearn.decomposition import LatentDirichletAllocation
 from sklearn.pipeline import Pipeline
 
-from torch_spahm.aggregation import Arrays, Site
+from torch_spahm.aggregation import Arrays, Policy, Site
 from torch_spahm.errors import InputError
 from torch_spahm.topics._aggregator import LDAAggregator
 from torch_spahm.topics._documents import in_words, read_counts
@@ -30,10 +30,19 @@ class LDAClient(Site):
             fitted `CountVectorizer`. By default its feature names. Without any, every client must
             have the same columns.
         documents: Its word counts, (J, W), or the texts if it has a pipeline, for refinement.
+            Without them, the policy takes a word to stand up to five times in a document.
+        policy: The site's rules. Words and topics of too few documents are withheld.
     """
 
-    def __init__(self, model: Any, vocabulary: Any = None, documents: Any = None) -> None:
-        super().__init__(LDAAggregator(1)._program, self)
+    def __init__(
+        self,
+        model: Any,
+        vocabulary: Any = None,
+        documents: Any = None,
+        *,
+        policy: Policy | None = None,
+    ) -> None:
+        super().__init__(LDAAggregator(1)._program, self, policy=policy)
         self._pipeline = model if isinstance(model, Pipeline) else None
         model = model[-1] if self._pipeline else model
         if not isinstance(model, LatentDirichletAllocation | HDP):
@@ -54,6 +63,7 @@ class LDAClient(Site):
             vocabulary = getattr(model, "feature_names_in_", None)
         self._words = [] if vocabulary is None else _read_words(vocabulary, counts.shape[1])
         self._documents = None if documents is None else self._read_documents(documents, model)
+        self._size = None if self._documents is None else self._documents.shape[0]
 
     def predictor(self, result: Arrays) -> LatentDirichletAllocation | Pipeline:
         """Build the fused model from the server's result, for documents in this client's columns.

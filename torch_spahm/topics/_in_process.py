@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch_spahm._rounds.in_process import make_clients, run_rounds
+from torch_spahm._rounds.in_process import make_clients, run_openly
 from torch_spahm.topics._aggregator import LDAAggregator
 from torch_spahm.topics._client import LDAClient
 from torch_spahm.topics._fused import FusedLDA
@@ -32,4 +32,4 @@ def fuse_models(
     """
     clients = make_clients(LDAClient, models, vocabularies=vocabularies, data=data)
     options = {"refinement_rounds": 20 * (data is not None), **options}
-    return FusedLDA.from_arrays(run_rounds(LDAAggregator(**options), clients))
+    return FusedLDA.from_arrays(run_openly(LDAAggregator(**options), clients))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from statistics import median
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from torch_spahm._arrays import pack_words, unpack_words
 from torch_spahm._checks import require_shapes
 from torch_spahm._inputs import working_device
 from torch_spahm._moments import sum_by_label
-from torch_spahm.aggregation import Aggregate, Aggregator, Arrays, Match, Sum
+from torch_spahm.aggregation import Aggregate, Aggregator, Arrays, Match, Shared, Sum
 from torch_spahm.errors import InputError, UnmatchedWarning
 from torch_spahm.families import DirichletMultinomial
 from torch_spahm.fusion import _unmatched_clients
@@ -23,21 +24,51 @@ if TYPE_CHECKING:
     from torch_spahm.topics._client import LDAClient
 
 _LEAST_WORDS = 0.5
+_BURST = 5  # the most uses of a word that one document is taken to have, where none is at hand
 
 
-def _list_words(site: "LDAClient", shared: Arrays) -> Arrays:
-    return {"vocabulary": pack_words(site._words), "width": torch.tensor(site._counts.shape[1])}
+def _is_common(site: "LDAClient", shared: Shared) -> np.ndarray:
+    """Mark the words, (W,), that enough of the site's documents have for it to show them."""
+    if (least := shared.policy.min_rows) == 1:
+        return np.ones(site._counts.shape[1], bool)
+    if site._documents is None:
+        is_common = site._counts.sum(0).round() > _BURST * (least - 1)
+    else:
+        is_common = (site._documents > 0).sum(0) >= least
+    if not is_common.all():
+        shared.changes.append(f"Withheld {(~is_common).sum():,} words, each of too few documents.")
+    return is_common
+
+
+def _shown_counts(site: "LDAClient", shared: Shared) -> np.ndarray:
+    """Return the topics' word counts, (K, W), with zeros for what the policy withholds."""
+    counts = site._counts * _is_common(site, shared)
+    if site._documents is None or shared.policy.min_rows == 1:
+        return counts
+    alpha, eta = site._priors["priors"]
+    topics = (site._counts + eta) / (site._counts + eta).sum(1, keepdims=True)
+    tokens = expect(site._documents, topics, np.full(len(topics), alpha))[0]
+    is_thin = ((tokens >= _LEAST_WORDS).sum(0) < shared.policy.min_rows) & counts.any(1)
+    if is_thin.any():
+        shared.changes.append(f"Withheld {is_thin.sum()} topic(s), each of too few documents.")
+    return counts * ~is_thin[:, None]
+
+
+def _list_words(site: "LDAClient", shared: Shared) -> Arrays:
+    words = [*compress(site._words, _is_common(site, shared))]
+    width = len(words) if site._words else site._counts.shape[1]
+    return {"vocabulary": pack_words(words), "width": torch.tensor(width)}
 
 
 def _check_words(state: Arrays, reply: Arrays) -> None:
     words = unpack_words(reply, "vocabulary")
     require_shapes(reply, {"width": ()})
-    if reply["width"] < 1 or len(set(words)) not in (0, int(reply["width"])):
+    if reply["width"] < 0 or len(set(words)) not in (0, int(reply["width"])):
         raise InputError("vocabulary: expected one distinct word for each column, or none")
 
 
 def _words_layout(reply: Arrays) -> str:
-    is_named = unpack_words(reply, "vocabulary")
+    is_named = unpack_words(reply, "vocabulary") or not reply["width"]  # or all are withheld
     return "a vocabulary" if is_named else f"{int(reply['width'])} columns and no vocabulary"
 
 
@@ -45,7 +76,8 @@ def _join_words(state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
     words, *others = (unpack_words(reply, "vocabulary") for reply in replies)
     if any(own != words for own in others):
         words = sorted(set(words).union(*others))
-    width = torch.tensor(len(words) or int(replies[0]["width"]))
+    if not (width := torch.tensor(len(words) or int(replies[0]["width"]))):
+        raise InputError("Expected a word in documents enough for a site's policy to show it.")
     return Aggregate({"vocabulary": pack_words(words), "width": width})
 
 
@@ -63,23 +95,23 @@ def match_topics(server: Aggregator) -> Match:
     )
 
 
-def _upload(site: "LDAClient", shared: Arrays) -> Arrays:
+def _upload(site: "LDAClient", shared: Shared) -> Arrays:
     if "vocabulary" not in shared:
         raise InputError("Expected an LDAAggregator's request. Give the server's strategy one.")
-    agreed, counts = unpack_words(shared, "vocabulary"), site._counts
+    agreed, counts = unpack_words(shared, "vocabulary"), _shown_counts(site, shared)
     if bool(agreed) != bool(site._words):
         raise InputError("Expected every client to have a vocabulary, or none of them.")
     if agreed:
         columns = site._columns_among(agreed)
-        if missing := int((columns < 0).sum()):
+        if missing := int(((columns < 0) & counts.any(0)).sum()):
             warnings.warn(
                 f"{missing} of this model's {len(columns)} words are left out, because the "
                 "vocabulary was settled without this client.",
                 stacklevel=3,
             )
-        counts = np.zeros((len(counts), len(agreed)))
-        counts[:, columns[columns >= 0]] = site._counts[:, columns >= 0]
-    arrays = {"atoms": counts, **site._priors}
+        own, counts = counts, np.zeros((len(counts), len(agreed)))
+        counts[:, columns[columns >= 0]] = own[:, columns >= 0]
+    arrays = {"atoms": counts, **site._priors, **({"withheld": 1} if shared.changes else {})}
     return {name: torch.tensor(own, dtype=torch.float64) for name, own in arrays.items()}
 
 
@@ -89,7 +121,7 @@ def _check_upload(state: Arrays, reply: Arrays) -> None:
         require_shapes(reply, {"search_prior": ()})
     if any((reply[name] < 0).any() for name in {"atoms", "priors", "search_prior"} & {*reply}):
         raise InputError("expected word counts and priors of at least 0, got a negative one")
-    if not (reply["atoms"].sum(1) >= _LEAST_WORDS).any():
+    if "withheld" not in reply and not (reply["atoms"].sum(1) >= _LEAST_WORDS).any():
         raise InputError("expected a topic that holds words, got none")
 
 
@@ -99,6 +131,8 @@ def _combine(server: Aggregator, state: Arrays, replies: Sequence[Arrays]) -> Ag
     uploads = [topics.to(device, torch.float64) for topics in uploads]
     in_use = [topics.sum(1) >= _LEAST_WORDS for topics in uploads]
     used = [topics[mask] for topics, mask in zip(uploads, in_use, strict=True)]
+    if not any(map(len, used)):
+        raise InputError("Expected a topic of documents enough for a site's policy to show it.")
     searched = [float(reply.get("search_prior", 0)) for reply in replies]
     if all(searched) and server.family is None:
         # The evidence by which an HDP keeps its own topics apart. Shares would join its broad
@@ -129,7 +163,7 @@ def _combine(server: Aggregator, state: Arrays, replies: Sequence[Arrays]) -> Ag
     return Aggregate({**state, **fused}, assignments)
 
 
-def _expected_counts(site: "LDAClient", shared: Arrays) -> Arrays:
+def _expected_counts(site: "LDAClient", shared: Shared) -> Arrays:
     if site._documents is None:
         raise InputError("refinement_rounds needs documents. Pass them to LDAClient.")
     (alpha, eta), weights = shared["priors"].tolist(), shared["atoms"].numpy(force=True)
@@ -138,6 +172,8 @@ def _expected_counts(site: "LDAClient", shared: Arrays) -> Arrays:
         columns = site._columns_among(unpack_words(shared, "vocabulary"))
     topics = (weights + eta) / (weights + eta).sum(1, keepdims=True)
     known, sums = columns >= 0, np.zeros(weights.shape, np.float32)
+    if shared.policy.min_rows > 1:  # a total would hide nothing of a word that no site has shown
+        known &= weights.sum(0)[columns] > 0
     documents, prior = site._documents[:, known], np.full(len(topics), alpha)
     sums[:, columns[known]] = expect(documents, topics[:, columns[known]], prior)[1]
     return {"sums": torch.from_numpy(sums)}
@@ -155,4 +191,10 @@ def _take_counts(state: Arrays, total: Arrays) -> Arrays:
     return {"atoms": total["sums"].to(state["atoms"])}
 
 
-COUNTS = Sum("counts", statistics=_expected_counts, check=_check_counts, finish=_take_counts)
+COUNTS = Sum(
+    "counts",
+    statistics=_expected_counts,
+    features=lambda shared: len(shared["atoms"]),
+    check=_check_counts,
+    finish=_take_counts,
+)

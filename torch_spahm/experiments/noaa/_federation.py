@@ -8,7 +8,7 @@ import torch
 from rich.progress import Progress
 
 from torch_spahm import gp
-from torch_spahm.aggregation import Arrays
+from torch_spahm.aggregation import Arrays, Policy
 from torch_spahm.experiments.noaa._settings import Engine
 from torch_spahm.experiments.noaa._task import Rows
 from torch_spahm.strategies import Shared, SPAHMStrategy, client_app, simulate
@@ -46,9 +46,12 @@ def federate(
     engine: Engine,
     progress: Progress,
 ) -> Federated:
+    # The data are public, so the study may ask for less than a site's default floor.
+    policy = Policy() if aggregator.min_rows >= Policy.min_rows else Policy.open()
+
     def train(context: "Context", shared: Shared) -> gp.GPClient:
         state = int(context.node_config["partition-id"])
-        return gp.GPClient(models[state], rows[state].x, rows[state].y)
+        return gp.GPClient(models[state], rows[state].x, rows[state].y, policy=policy)
 
     # A figure from fewer states than it claims would mislead, so a round needs every one.
     count = len(models)

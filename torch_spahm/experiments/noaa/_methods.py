@@ -11,7 +11,7 @@ from sklearn.cluster import KMeans
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from torch_spahm import gp
+from torch_spahm import Policy, gp
 from torch_spahm.experiments._study import track
 from torch_spahm.experiments.noaa import _baselines as baselines
 from torch_spahm.experiments.noaa import _fedavg, _fine_controls
@@ -77,7 +77,13 @@ class Trial:
         survey = fine.Survey(torch.tensor(len(self.pooled_rows), dtype=torch.float64))
         asked = self._aggregator("fine").request(fine.POINTS, {**arrays, **survey.write()})
         states = zip(self.local_models, self.split.train, strict=True)
-        return join(arrays, [gp.GPClient(m, s.x, s.y).reply(fine.POINTS, asked) for m, s in states])
+        return join(
+            arrays,
+            [
+                gp.GPClient(m, s.x, s.y, policy=Policy.open()).reply(fine.POINTS, asked)
+                for m, s in states
+            ],
+        )
 
     def federate(self, mode: str, points: Tensor | None = None) -> Federated:
         aggregator, engine = self._aggregator(mode, points), self.settings.engine

@@ -1,5 +1,6 @@
 """A site's model and its rows."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_spahm._columns import column_names
-from torch_spahm.aggregation import Arrays
+from torch_spahm._rounds.policy import number_people
+from torch_spahm.aggregation import Arrays, Policy
 from torch_spahm.errors import InputError
 from torch_spahm.gp._maths.posterior import Posterior
 from torch_spahm.gp._maths.prior import Prior, decode
@@ -22,44 +24,50 @@ class Local:
 
     Attributes:
         rows: Inputs (N, D) and targets (*tasks, N), if there are any.
+        people: Whose each row is, (N,).
     """
 
-    def __init__(self, model: Any, x: Any, y: Any, likelihood: Any) -> None:
+    def __init__(self, model: Any, x: Any, y: Any, likelihood: Any, groups: Any) -> None:
         self.view = view = open_model(model, likelihood)
         view.require_fusable()
         if (x is None) != (y is None):
             raise InputError("Expected both x and y, or neither.")
         self.names = view.feature_names or column_names(x)
         rows = view.stored_rows() if x is None else (x, y)
-        self.rows = None
+        self.rows, self.people = None, None
         if rows is not None:
             has_labels = np.ndim(rows[1]) == 1 and not self.is_gaussian
             tasks = () if has_labels else view.tasks
             x, y = as_rows(rows[0], rows[1], view.width, tasks, self.names)
             self.rows = x.to(view.device), y.to(view.device)
+            self.people = number_people(groups, len(x))
+        elif groups is not None:
+            raise InputError("groups: expected x and y too.")
 
     @property
     def is_gaussian(self) -> bool:
         return self.view.noise is not None or known_noise(self.view.likelihood) is not None
+
+    def can_show(self, policy: Policy) -> bool:
+        """Whether it has rows enough for a model of one point."""
+        count = math.inf if self.people is None else int(self.people.max()) + 1
+        return count >= policy.min_rows and policy._most_parameters(count) >= 1
 
     def like(self, request: Arrays) -> Prior | None:
         """Read this site's own prior only if the request's cannot be built without it."""
         return self.view.prior() if "custom" in decode(request["blueprint"]) else None
 
     def observations(
-        self, posterior: Posterior | None, noise: Tensor | None, most: int | None = None
+        self, posterior: Posterior | None, noise: Tensor | None, chosen: Any = slice(None)
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return inputs, and Gaussian observations and precisions that stand for the targets.
 
         Args:
             posterior: The q under which they stand for labels or counts.
             noise: For Gaussian rows whose own noise is not known. By default the model's.
-            most: Read only this many rows, and the same ones every time.
+            chosen: The rows to read.
         """
         (x, y), view = self.require_rows(), self.view
-        chosen: Any = slice(None)
-        if most is not None and len(x) > most:
-            chosen = np.random.default_rng(0).choice(len(x), most, replace=False)
         if posterior is not None and not self.is_gaussian:
             require_labels(view.likelihood, y)
             x, y = x[chosen], y[..., chosen]

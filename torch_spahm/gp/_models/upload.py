@@ -7,18 +7,25 @@ import torch
 from torch import Tensor
 
 from torch_spahm._arrays import pack_words
-from torch_spahm.aggregation import Arrays
+from torch_spahm.aggregation import Arrays, Shared
 from torch_spahm.errors import ConvergenceWarning, InputError
-from torch_spahm.gp._maths.factors import Factor, value_noise
+from torch_spahm.gp._maths.factors import Factor, condition, value_noise
 from torch_spahm.gp._maths.linalg import cholesky, diagonal, solve_lower, times
-from torch_spahm.gp._maths.posterior import Posterior
+from torch_spahm.gp._maths.posterior import Basis, Posterior
 from torch_spahm.gp._maths.prior import Prior
 from torch_spahm.gp._maths.sums import Sums
-from torch_spahm.gp._messages import Layout, on_device, write_factor, write_limits, write_prior
+from torch_spahm.gp._messages import (
+    Layout,
+    on_device,
+    read_factor,
+    write_factor,
+    write_limits,
+    write_prior,
+)
 from torch_spahm.gp._models import ModelView
 from torch_spahm.gp._models.likelihoods import known_noise, learned_mixing
 from torch_spahm.gp._models.local import Local
-from torch_spahm.gp._models.privacy import warn_of_raw_rows
+from torch_spahm.gp._models.privacy import allowed_points
 from torch_spahm.gp._models.shared import must_agree
 from torch_spahm.gp._models.view import OWN_UPLOAD
 from torch_spahm.gp._modes import Mode
@@ -28,20 +35,32 @@ _WIDEST = 1.5  # of the prior's standard deviation
 _UNMOVED = 0.5**0.5  # above it, the rows have said less than the prior in every direction
 
 
-def of_site(site: Local, mode: Mode) -> dict[str, Tensor]:
+def of_site(site: Local, mode: Mode, shared: Shared) -> dict[str, Tensor]:
     """Return a site's own evidence, and what the server must know of its model besides."""
     view, kept = site.view, _kept_own(site.view)
+    if not site.can_show(shared.policy):
+        shared.changes.append("Withheld the model, as the site has too few rows to show one.")
+        nothing = view.points.new_zeros(0, Layout(view.width, view.tasks).atom_width)
+        return {"atoms": nothing, "blueprint": view.prior().encode()}
     if not view.is_trained:
         raise InputError("Expected a trained model, got one that has never been called.")
-    if site.rows is not None:
-        warn_of_raw_rows(view.points.reshape(-1, view.width), site.rows[0])
     if kept is None:
         posterior = view.own_posterior()
         _warn_of_doubts(site, mode, posterior)
         upload = _of_model(view, posterior)
     else:
         upload = _own_again(site, mode, kept)
-    return upload | _describe(view, upload["hyperparameters"])
+    return _as_allowed(site, upload, shared) | _describe(view, upload["hyperparameters"])
+
+
+def _as_allowed(site: Local, upload: dict[str, Tensor], shared: Shared) -> dict[str, Tensor]:
+    """Carry an upload's evidence over to points that the site's policy allows."""
+    layout, prior = Layout.of(upload), site.view.prior().at(upload["hyperparameters"])
+    own, x = layout.points(upload["atoms"]), None if site.rows is None else site.rows[0]
+    if (points := allowed_points(prior, own, x, site.people, shared)) is own:
+        return upload
+    posterior, _ = condition(Basis(prior, points), [read_factor(upload, layout)])
+    return of_posterior(posterior, upload.get("noise"))
 
 
 def _own_again(site: Local, mode: Mode, kept: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -14,7 +14,8 @@ from torch_spahm.gp._result.fused import ABOUT
 
 def common_description(uploads: Sequence[Arrays], reads_rows: bool) -> dict[str, Tensor]:
     """Return what the fused GP keeps of the uploads, or name a client that differs from most."""
-    known = {j: str("known_noise" in upload) for j, upload in enumerate(uploads) if reads_rows}
+    shown = [j for j, upload in enumerate(uploads) if reads_rows and len(upload["atoms"])]
+    known = {j: str("known_noise" in uploads[j]) for j in shown}
     for client, _, _ in _odd_ones(known):
         raise InputError(
             f"Client {client}: expected a FixedNoiseGaussianLikelihood at every client or at none. "

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch_spahm._checks import require_shapes
 from torch_spahm._inputs import MAX_ATOMS_PER_CLIENT
 from torch_spahm._rounds.aggregator import public
+from torch_spahm._rounds.policy import count_people
 from torch_spahm._rounds.stages import Record
 from torch_spahm._rounds.totals import add_up
-from torch_spahm.aggregation import Aggregate, Arrays, Match
+from torch_spahm.aggregation import Aggregate, Arrays, Match, Shared
 from torch_spahm.errors import InputError
 from torch_spahm.gp._maths.fine_layer import BY_POINT, FineLayer, each_row, join
 from torch_spahm.gp._maths.fine_points import average, group, match, refitted
@@ -40,9 +41,14 @@ class Survey(Record):
 def scales(server: "GPAggregator") -> Match:
     """Each site shows its own scales, since their median is no sum."""
 
-    def upload(site: Local, shared: Arrays) -> Arrays:
+    def upload(site: Local, shared: Shared) -> Arrays:
         x, residuals, coarse = _residuals(site, shared)
-        found = learn_scales(x, residuals, coarse)._asdict() | {"num_rows": len(x)}
+        own = learn_scales(x, residuals, coarse)
+        if not site.can_show(shared.policy):
+            own = own._replace(gain=0.0, gain_variance=0.0)
+        if own.gain <= 0:  # its position would not be used
+            own = own._replace(position=0 * own.position)
+        found = own._asdict() | {"num_rows": len(x)}
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in found.items()}
 
     def check(state: Arrays, reply: Arrays) -> None:
@@ -98,16 +104,25 @@ def _residuals(site: Local, shared: Arrays) -> tuple[Tensor, Tensor, Tensor]:
     return x, y - model._mean_at(x), model.inducing_points
 
 
-def _upload_points(site: Local, shared: Arrays) -> Arrays:
+def _upload_points(site: Local, shared: Shared) -> Arrays:
     (x, residuals, _), asked = _residuals(site, shared), on_device(shared, site.view.device)
-    count = min(math.ceil(len(x) * asked["points_per_row"]), MAX_ATOMS_PER_CLIENT)
+    policy, people = shared.policy, site.people
+    assert people is not None
+    if (min_rows := max(int(asked["min_rows"]), policy.min_rows)) > asked["min_rows"]:
+        shared.changes.append(f"Averaged {min_rows} rows a point, though asked for fewer.")
+    most = min(policy._most_parameters(len(x)), MAX_ATOMS_PER_CLIENT)
+    count = int(min(math.ceil(len(x) * asked["points_per_row"]), most))
     rows = join(asked, [each_row(x, residuals)])
-    if len(x) < (min_rows := int(asked["min_rows"])):
-        own, scatter, misfit = rows.take(x.new_zeros(0).long()), x.new_zeros(()), x.new_zeros(2)
-    else:
-        own = average(rows, labels := group(rows, count, min_rows))
-        scatter = ((x - own.atoms[labels]) / own.lengthscales).square().sum()
-        misfit = _misfit(own, x, residuals, asked["noise"])
+    own, scatter, misfit = rows.take(x.new_zeros(0).long()), x.new_zeros(()), x.new_zeros(2)
+    if len(x) >= min_rows and count:
+        grouped = average(rows, labels := group(rows, count, min_rows))
+        is_shown = count_people(people, labels.numpy(force=True), len(grouped)) >= policy.min_rows
+        if withheld := int((~is_shown).sum()):
+            shared.changes.append(f"Withheld {withheld} fine points, each of too few people.")
+        if is_shown.any():
+            own = grouped.take(torch.from_numpy(is_shown).to(x.device))
+            scatter = ((x - grouped.atoms[labels]) / own.lengthscales).square().sum()
+            misfit = _misfit(own, x, residuals, asked["noise"])
     return {name: getattr(own, name) for name in BY_POINT} | {"scatter": scatter, "misfit": misfit}
 
 

@@ -10,7 +10,7 @@ from torch_spahm._arrays import unpack_words
 from torch_spahm._checks import require_shapes
 from torch_spahm._columns import read_names, write_names
 from torch_spahm._rounds.aggregator import public
-from torch_spahm.aggregation import Aggregate, Arrays, Match
+from torch_spahm.aggregation import Aggregate, Arrays, Match, Shared
 from torch_spahm.errors import InputError
 from torch_spahm.gp._maths.factors import Factor, median, widened
 from torch_spahm.gp._maths.linalg import pack_lower, unpack_lower
@@ -24,8 +24,10 @@ from torch_spahm.gp._messages import (
     clients_behind,
     narrowed,
     on_device,
+    read_room,
     write_factor,
     write_prior,
+    write_room,
 )
 from torch_spahm.gp._models.local import Local
 from torch_spahm.gp._models.upload import of_posterior, of_site, without_factor
@@ -40,11 +42,12 @@ if TYPE_CHECKING:
 
 
 class Uploads(NamedTuple):
-    """The sites' uploads, their median prior, and their mean noise if they have one."""
+    """The sites' uploads, their median prior, their mean noise, and the most points of a sum."""
 
     each: Sequence[Arrays]
     prior: Prior
     noise: Tensor | None
+    room: int
 
 
 Fuse = Callable[["GPAggregator", Uploads], tuple[Matched, Arrays]]
@@ -56,12 +59,16 @@ def points(server: "GPAggregator", fuse: Fuse) -> Match:
     def combine(state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
         device = server.device or replies[0]["atoms"].device
         replies = [on_device(reply, device) for reply in replies]
-        about = common_description(replies, server._asks.is_exact)
         # Ordered by content: the search would magnify rounding that depended on the clients' order.
         order = sorted(range(len(replies)), key=lambda j: replies[j]["atoms"].tolist())
-        matched, fused = fuse(server, _gather(server, [replies[j] for j in order]))
-        about |= {"counts": matched.counts, "num_clients": clients_behind(replies).sum()}
-        assignments = [matched.assignments[order.index(j)] for j in range(len(order))]
+        if not (order := [j for j in order if len(replies[j]["atoms"])]):
+            raise InputError("Expected a site with rows enough for its policy to show a model.")
+        about = common_description(replies, server._asks.is_exact)
+        sent = _gather(server, [replies[j] for j in order], read_room(replies))
+        matched, fused = fuse(server, sent)
+        about |= {"counts": matched.counts, "num_clients": clients_behind(sent.each).sum()}
+        shown = dict(zip(order, matched.assignments, strict=True))
+        assignments = [shown.get(j, matched.counts[:0]) for j in range(len(replies))]
         return Aggregate({**fused, **server._asks.write(), **about}, assignments)
 
     return Match(
@@ -73,7 +80,7 @@ def points(server: "GPAggregator", fuse: Fuse) -> Match:
     )
 
 
-def _upload(site: Local | FusedGP, shared: Arrays) -> Arrays:
+def _upload(site: Local | FusedGP, shared: Shared) -> Arrays:
     mode = read_mode(shared)
     if isinstance(site, FusedGP):
         upload = _upload_fused(site, mode)
@@ -82,9 +89,8 @@ def _upload(site: Local | FusedGP, shared: Arrays) -> Arrays:
             site.require_gaussian()
         if mode.is_fine and (site.view.tasks or site.view.noise is None):
             raise InputError("The fine mode needs one output, with one noise level for all rows.")
-        if mode.plan:
-            site.require_rows()
-        upload = of_site(site, mode) | write_names(site.names)
+        room = write_room(len(site.require_rows()[0]), shared.policy) if mode.plan else {}
+        upload = of_site(site, mode, shared) | room | write_names(site.names)
     return upload if mode.sends_factor else without_factor(upload)
 
 
@@ -108,7 +114,7 @@ def _upload_fused(fused: FusedGP, mode: Mode) -> dict[str, Tensor]:
 def values(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
     """Average the copies of each point and its value, as the paper does."""
     family = paper_family(torch.cat([upload["atoms"] for upload in sent.each]))
-    matched = match_atoms(server, sent.each, sent.prior, family)
+    matched = match_atoms(server, sent.each, sent.prior, family, sent.room)
     prior = write_prior(sent.prior, matched.atoms[:, : sent.prior.width], sent.noise)
     return matched, prior | {"atoms": matched.atoms}
 
@@ -116,7 +122,7 @@ def values(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
 def posteriors(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
     """Multiply the sites' factors, and widen the result for what they all miss."""
     search = Search.of([*map(narrowed, sent.each)], sent.prior)
-    matched, basis = place(server, sent.each, search, sent.prior)
+    matched, basis = place(server, sent.each, search, sent.prior, sent.room)
     posterior = narrow = search.posterior(basis)
     if any(NARROW + "targets" in upload for upload in sent.each):
         # An earlier fusion's error stays in the intervals, but costs it no weight.
@@ -129,27 +135,31 @@ def posteriors(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
 def start(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
     """Multiply the sites' factors, for the rounds of sums to go on from."""
     search = Search.of(sent.each, sent.prior)
-    matched, basis = place(server, sent.each, search, sent.prior)
+    matched, basis = place(server, sent.each, search, sent.prior, sent.room)
     fused = FusedGP(search.posterior(basis), sent.noise)
     noises = [upload["noise"] for upload in sent.each if "noise" in upload]
     state = write_fused(fused) | sums.begin(basis, any((own != noises[0]).any() for own in noises))
     if server.refinement_rounds:
-        state |= refine.begin(server, fused, search)
+        state |= refine.begin(server, fused, search, sent.room)
     return matched, state
 
 
-def _gather(server: "GPAggregator", uploads: Sequence[Arrays]) -> Uploads:
+def _gather(server: "GPAggregator", uploads: Sequence[Arrays], room: int) -> Uploads:
     own = torch.stack([upload["hyperparameters"] for upload in uploads])
     prior = server._prior_of(
         {**uploads[0], "hyperparameters": median(own, clients_behind(uploads))}
     )
     if not (noisy := [upload for upload in uploads if "noise" in upload]):
-        return Uploads(uploads, prior, None)
+        return Uploads(uploads, prior, None, room)
     noises, weights = torch.stack([upload["noise"] for upload in noisy], -1), clients_behind(noisy)
-    return Uploads(uploads, prior, (noises * weights).sum(-1) / weights.sum())
+    return Uploads(uploads, prior, (noises * weights).sum(-1) / weights.sum(), room)
 
 
 def _check(server: "GPAggregator", reply: Arrays) -> None:
+    if "room" in reply:
+        require_shapes(reply, {"room": (2,)})
+    if "blueprint" in reply and "atoms" in reply and reply["atoms"].shape[:1] == (0,):
+        return  # the site withholds its model
     if missing := {"atoms", "blueprint", "hyperparameters"} - reply.keys():
         raise InputError(f"expected the arrays {sorted(missing)} too, as a GPClient sends")
     atoms, layout, mode = reply["atoms"], Layout.of(reply), server._asks

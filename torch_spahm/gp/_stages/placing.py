@@ -166,7 +166,7 @@ class Search(NamedTuple):
 
 
 def place(
-    server: "GPAggregator", uploads: Sequence[Arrays], search: Search, prior: Prior
+    server: "GPAggregator", uploads: Sequence[Arrays], search: Search, prior: Prior, room: int
 ) -> tuple[Matched, Basis]:
     """Match the points, unless they are given, and learn a kernel to go with them."""
     own = search.points
@@ -177,7 +177,7 @@ def place(
         return matched, Basis(search.prior(prior, points), points)
     prior = search.prior(prior, own)
     family = _kernel_family(prior, torch.cat([upload["atoms"] for upload in uploads]))
-    matched = match_atoms(server, uploads, prior, family)
+    matched = match_atoms(server, uploads, prior, family, room)
     points = enlarged(prior, matched.atoms[:, : prior.width], own, server.num_inducing or 0)
     added = matched.counts.new_zeros(len(points) - len(matched.counts))
     matched = matched._replace(counts=torch.cat([matched.counts, added]))
@@ -188,14 +188,14 @@ def place(
 
 
 def match_atoms(
-    server: "GPAggregator", uploads: Sequence[Arrays], prior: Prior, family: Family
+    server: "GPAggregator", uploads: Sequence[Arrays], prior: Prior, family: Family, room: int
 ) -> Matched:
     atoms = [upload["atoms"] for upload in uploads]
     holders = [u.get("counts", torch.ones_like(u["atoms"][:, 0])).double() for u in uploads]
     # A site whose inputs lie apart from the others' shares no point, and that is no fault.
     with warnings.catch_warnings(action="ignore", category=UnmatchedWarning):
         matched = Matched.of(server._fuse_atoms(atoms, family), atoms, holders)
-    most = min(server.max_inducing, Layout(prior.width, prior.tasks).max_points)
+    most = min(server.max_inducing, Layout(prior.width, prior.tasks).max_points, room)
     return matched.thinned(prior, server.num_inducing or server.num_atoms or most)
 
 

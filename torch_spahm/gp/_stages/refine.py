@@ -19,7 +19,7 @@ from torch import Tensor
 from torch_spahm._checks import require_shapes
 from torch_spahm._rounds.aggregator import public
 from torch_spahm._rounds.stages import Record
-from torch_spahm.aggregation import Arrays, Sum
+from torch_spahm.aggregation import Arrays, Shared, Sum
 from torch_spahm.errors import InputError
 from torch_spahm.gp._maths.factors import Factor, condition, merged
 from torch_spahm.gp._maths.metric import shortened
@@ -71,7 +71,7 @@ class Evidence(Factor, Record):
     _PREFIX = "_factor/"
 
 
-def begin(server: "GPAggregator", fused: FusedGP, search: Search) -> dict[str, Tensor]:
+def begin(server: "GPAggregator", fused: FusedGP, search: Search, room: int) -> dict[str, Tensor]:
     """Return the state that the first round starts from.
 
     That round's sums are taken under short lengthscales. Sums under long ones hold nothing of the
@@ -82,10 +82,11 @@ def begin(server: "GPAggregator", fused: FusedGP, search: Search) -> dict[str, T
     scale = hyperparameter_scale(fused._prior, search.hyperparameters)
     moves = scale.new_full((points.numel(),), server.points is None and search.moves)
     reach = torch.cat([torch.ones_like(scale), moves])
+    spare = min(max(int(plan.spare * len(points)), _LEAST_SPARE), _MOST_SPARE)
     own = Refinement(
         refined=torch.tensor(0),
         candidates=search.points,
-        num_spare=torch.tensor(int(plan.spare * len(points))).clamp(_LEAST_SPARE, _MOST_SPARE),
+        num_spare=torch.tensor(min(spare, max(room - len(points), 0))),
         evaluations=torch.tensor(plan.evaluations),
         hyperparameter_scale=scale,
         limits=search.limits,
@@ -111,17 +112,20 @@ def refine(server: "GPAggregator") -> Sum:
         own, last = Refinement.read(state, device), Evidence.read(state, device)
         return _finish(own, last, asked, server._prior_of(asked), total)
 
-    return Sum(REFINE, request=request, statistics=_statistics, check=_check, finish=finish)
+    return Sum(
+        REFINE, request=request, statistics=_statistics, features=_size, check=_check, finish=finish
+    )
 
 
-def _statistics(site: Local | FusedGP, shared: Arrays) -> Arrays:
+def _statistics(site: Local | FusedGP, shared: Shared) -> Arrays:
     """Return a site's new factor, as sums at the fused and the spare points."""
     if isinstance(site, FusedGP):
         return _of_fused(site, on_device(shared, site.counts.device))
     asked = on_device(shared, site.view.device)
     posterior, basis = _read_request(asked, site.like(asked))
-    most = int(asked["max_rows"]) if "max_rows" in asked else None
-    x, y, precision = site.observations(posterior, asked.get("noise"), most)
+    count = len(site.require_rows()[0])
+    chosen = shared.policy._sample(count, int(asked.get("max_rows", count)), shared.least_share)
+    x, y, precision = site.observations(posterior, asked.get("noise"), chosen)
     gradient = torch.zeros_like(asked["basis"])
     if asked["step"] > 0:  # the server's first step is too long for a tangent
         gradient = row_gradient(posterior, x, y, precision)[: len(gradient)]
@@ -151,9 +155,13 @@ def _read_request(asked: Arrays, like: Prior | None) -> tuple[Posterior, Basis]:
     return posterior, Basis(posterior.basis.prior.at(asked["basis"]), points)
 
 
+def _size(asked: Arrays) -> int:
+    return len(asked["atoms"]) + len(asked["spare_points"])
+
+
 def _check(asked: Arrays, statistics: Arrays) -> None:
     layout = Layout.of(asked)
-    check_sums(statistics, layout, len(asked["atoms"]) + len(asked["spare_points"]))
+    check_sums(statistics, layout, _size(asked))
     require_shapes(statistics, {"gradient": tuple(asked["basis"].shape)})
     if "noise" in asked:
         require_shapes(statistics, {"squared_error": layout.tasks})

@@ -7,7 +7,7 @@ import torch
 from torch_spahm._checks import require_shapes
 from torch_spahm._column_moments import WIDTH, Moments, from_total, to_summand
 from torch_spahm._columns import column_names, read_names, write_names
-from torch_spahm.aggregation import Arrays, Program, Site, Sum
+from torch_spahm.aggregation import Arrays, Policy, Program, Site, Sum
 from torch_spahm.gp._rows import as_inputs
 
 
@@ -45,5 +45,6 @@ class ScalingAggregator(Program):
 class ScalingClient(Site):
     """Answers a `ScalingAggregator` with sums over its inputs `x`, (N, D)."""
 
-    def __init__(self, x: Any) -> None:
-        super().__init__(_STAGES, (as_inputs(x, "x").detach(), column_names(x)))
+    def __init__(self, x: Any, *, policy: Policy | None = None) -> None:
+        inputs = as_inputs(x, "x").detach()
+        super().__init__(_STAGES, (inputs, column_names(x)), num_rows=len(inputs), policy=policy)

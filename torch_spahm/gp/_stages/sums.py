@@ -50,6 +50,7 @@ def final_sums(server: "GPAggregator") -> Sum:
         request=_request,
         statistics=_statistics,
         check=lambda shared, sums: check_sums(sums, Layout.of(shared), len(shared["points"])),
+        features=lambda shared: len(shared["points"]),
         finish=finish,
         like=REFINE,
     )

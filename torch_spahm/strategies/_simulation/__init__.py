@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from torch_spahm.errors import InputError
-from torch_spahm.strategies._replies import logger
+from torch_spahm.strategies._replies import logger, printable
 from torch_spahm.strategies._simulation import internals
 from torch_spahm.strategies._strategy import SPAHMStrategy
 
@@ -67,7 +67,11 @@ def simulate(
             server(nodes, Context(run_id, internals.SERVER_NODE_ID, {}, RecordDict(), {**config}))
         results.append(nodes.result)
 
-    with nullcontext() if verbose else _warnings_only(), _progress_bars(progress) as bars:
+    with (
+        nullcontext() if verbose else _warnings_only(),
+        _progress_bars(progress) as bars,
+        _with_causes(),
+    ):
         if engine == "ray":
             resources = {"num_cpus": 1, "num_gpus": 0.0, **(client_resources or {})}
             on_ray.run_on_ray(serve, client, num_nodes, config, resources)
@@ -103,6 +107,27 @@ def _progress_bars(progress: bool | Progress) -> AbstractContextManager[Progress
     bars = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     is_seen = progress and (console.is_terminal or console.is_jupyter)
     return bars if is_seen else nullcontext(bars)
+
+
+@contextmanager
+def _with_causes() -> Iterator[None]:
+    """Add to a failure the last error at a site in this process, which the server is not told."""
+    causes: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if error := getattr(record, "site_error", None):
+            causes[:] = [f"{type(error).__name__}: {error}"]
+        return True
+
+    logger.addFilter(note)
+    try:
+        yield
+    except InputError as error:
+        if causes:
+            error.args = (f"{error} The last error at a site was {printable(causes[0])}",)
+        raise
+    finally:
+        logger.removeFilter(note)
 
 
 @contextmanager
