@@ -68,7 +68,7 @@ def test_any_drop_out_gives_the_total_of_the_rest_or_none(seed, fates):
     try:
         _, result = adding(values, lambda j, kind, _: kind in lost[fates[j]], max_retries=0)
     except InputError:
-        assert len(kept) < 2 or fates.count("o") > min(len(kept) - 1, 10) / 2
+        assert len(kept) < 2 or fates.count("o") - 1 >= min(len(kept) - 1, 10) / 2
     else:
         assert_total(result["sum"].numpy(), values[kept])
         assert result.clients == [*map(str, kept)]

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.strategies.federations import HELD, TRUTH, arrays_of, content, local_atoms, plain_app
+from tests.strategies.federations import local_atoms
 from tests.strategies.services import Services, kill
-from torch_spahm.strategies import SPAHMStrategy, simulate
+from torch_spahm import Fused
 
 pytestmark = [
     pytest.mark.slow,
@@ -15,14 +15,14 @@ pytestmark = [
 ]
 
 
-def test_a_deployment_outlives_a_killed_supernode(tmp_path):
+def test_a_masked_deployment_outlives_a_killed_supernode(tmp_path):
     for site in range(3):
-        for server_round in (1, 2):
-            np.save(tmp_path / f"upload-{site}-{server_round}", local_atoms(site, server_round))
+        np.save(tmp_path / f"upload-{site}", local_atoms(site))
     app = Path(__file__).with_name("deployed_app")
     with Services(tmp_path) as services:
         services.start_superlink(simulation=False)
-        nodes = [services.start_supernode(f"site-{site}", f"site={site}") for site in range(3)]
+        configs = [f"site={j} client-id='{j}' record='{tmp_path}/sent-{j}'" for j in range(3)]
+        nodes = [services.start_supernode(f"site-{j}", own) for j, own in enumerate(configs)]
         run = services.start("run", "flwr", "run", app, "--stream", "-c", f"folder='{tmp_path}'")
         services.wait_until(lambda: (tmp_path / "stalled").exists() or run.poll() is not None)
         killed_id, killed = nodes[2]
@@ -31,13 +31,9 @@ def test_a_deployment_outlives_a_killed_supernode(tmp_path):
 
     assert f"left out node {killed_id}: error 5" in (tmp_path / "run.log").read_text()
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    assert [(m["num-accepted"], m["num-rejected"]) for m in metrics] == [(3, 0), (2, 1)]
-
-    absent = plain_app(lambda j, r: None if (j, r) == (2, 2) else content(local_atoms(j, r)))
-    expected = arrays_of(simulate(SPAHMStrategy(), absent, 3, num_rounds=2))["atoms"]
-    for site in range(2):
-        with np.load(tmp_path / f"received-{site}.npz") as received:
-            np.testing.assert_allclose(received["atoms"], expected, atol=1e-9)
-            np.testing.assert_allclose(
-                expected[received["assignment"]], TRUTH[HELD[site]], atol=0.4
-            )
+    assert [(m["num-accepted"], m["num-rejected"]) for m in metrics] == [(3, 0), (2, 1), (2, 0)]
+    fused = Fused.load(tmp_path / "fused")
+    assert (fused.clients, fused.lost, len(fused.counts)) == (["0", "1"], ["2"], 4)
+    np.testing.assert_allclose(fused.arrays["sum"], sum(local_atoms(j).sum(0) for j in (0, 1)))
+    record = (tmp_path / "sent-0").read_text()
+    assert record.index("masked among 3 sites") < record.index("masked among 2 sites")

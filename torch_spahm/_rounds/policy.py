@@ -21,6 +21,10 @@ _SETTINGS = (
     "peers",
     "record",
     "masks",
+    "epsilon",
+    "delta",
+    "honest_share",
+    "ledger",
     *_NUMBERS,
 )
 
@@ -36,6 +40,11 @@ class Policy:
         min_rows: The fewest rows behind anything that is sent unmasked: a point, cluster, state,
             category or word. It counts people where they are known, and documents for words.
         columns: The only columns of a data frame or table that may be used. By default, all.
+        epsilon: With `delta`, the site's whole budget of differential privacy. A site that has one
+            answers only sums that it adds noise to, until the budget is spent.
+        delta: Each answer's ε and δ are added to those before.
+        honest_share: The share of a total's sites whose noise alone is to give the guarantee.
+        ledger: A file that keeps what has been spent between runs. A deployment needs one.
         max_parameters_per_row: The most points, components or states, for each row, in a model
             that is sent unmasked.
         max_features_per_row: The most features, such as inducing points, that a total may have for
@@ -49,7 +58,11 @@ class Policy:
 
     min_rows: int = 3
     columns: Collection[str] | None = None
+    epsilon: float | None = None
+    delta: float = 1e-6
     _: KW_ONLY
+    honest_share: float = 2 / 3
+    ledger: PathLike | None = None
     max_parameters_per_row: float = 1 / 3
     max_features_per_row: float = 1 / 2
     group_column: str | None = None
@@ -63,6 +76,11 @@ class Policy:
         for name in _NUMBERS:
             if not (isinstance(value := getattr(self, name), Real) and float(value) > 0):
                 raise InputError(f"{name}: expected a positive number, got {value!r}.")
+        require_budget(1 if self.epsilon is None else self.epsilon, self.delta)
+        if not (isinstance(self.honest_share, Real) and 0 < float(self.honest_share) <= 1):
+            raise InputError(
+                f"honest_share: expected over 0 and up to 1, got {self.honest_share!r}."
+            )
         if self.columns is not None:
             listed = [self.columns] if isinstance(self.columns, str) else self.columns
             object.__setattr__(self, "columns", tuple(map(str, listed)))
@@ -110,6 +128,12 @@ class Policy:
             while most // 2 >= least:
                 most //= 2
         return np.random.default_rng(0).permutation(count)[:most] if most < count else slice(None)
+
+
+def require_budget(epsilon: Any, delta: Any) -> None:
+    for name, value, most in (("epsilon", epsilon, math.inf), ("delta", delta, 1)):
+        if not (isinstance(value, Real) and 0 < float(value) < most):
+            raise InputError(f"{name}: expected a number between 0 and {most}, got {value!r}.")
 
 
 def checked(policy: Policy | None) -> Policy | None:

@@ -58,6 +58,8 @@ class Sum:
         features: ``features(shared)`` is how many sums of the targets the total has, such as one
             for each inducing point. A site's `Policy` limits them.
         salted: Whether the sites need ``shared.salt``, which takes one more message.
+        sensitivity: The most that one row can move the statistics, in Euclidean length. With it,
+            the sites add Gaussian noise for the request's ``"privacy"``, which is ε and δ.
     """
 
     name: str
@@ -69,6 +71,7 @@ class Sum:
     like: str | None = None
     features: Callable[[Arrays], int] | None = None
     salted: bool = False
+    sensitivity: float | None = None
 
     @property
     def subject(self) -> str:

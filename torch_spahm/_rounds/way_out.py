@@ -1,6 +1,7 @@
-"""The one way by which anything leaves a site: past its policy, masked, and onto its record."""
+"""The one way by which anything leaves a site: past its policy, noised, masked and recorded."""
 
 import hashlib
+import math
 from typing import Any
 
 from torch_spahm._arrays import Arrays, as_numpy
@@ -17,6 +18,7 @@ from torch_spahm._rounds.masks.roster import (
     Notes,
 )
 from torch_spahm._rounds.masks.site import Member, Vault, introduce
+from torch_spahm._rounds.noise import Privacy, noised, spend
 from torch_spahm._rounds.site import Site, as_arrays
 from torch_spahm._rounds.stages import Sum
 
@@ -31,13 +33,23 @@ def answer(client: Any, stage: str, shared: Shared, vault: Vault) -> tuple[Array
         known = client._find(stage, shared)[0] if isinstance(client, Site) else None
         if isinstance(known, Sum):
             _admit(known, shared, member, vault)
+        sensitivity = known.sensitivity if isinstance(known, Sum) else None
+        if shared.policy.epsilon is not None:
+            _charge(sensitivity, stage, shared, member, vault)
 
         sent = as_arrays(
             client.reply(stage, shared) if isinstance(client, Client) else client, stage
         )
         shared.policy._require_offered(read_names(sent))
-        arrays, notes = sent, greet(client, shared, vault) if GREET in shared.config else {}
         among = len(member.roster.cards) if member else 1
+        if sensitivity is not None:
+            cost, honest = (
+                Privacy.read(shared),
+                math.ceil(shared.policy.honest_share * among - 1e-9),
+            )
+            sent = noised(sent, sensitivity, cost, max(honest, 1))
+            shared.changes.append(f"Added noise for ε = {cost.epsilon:g} and δ = {cost.delta:g}.")
+        arrays, notes = sent, greet(client, shared, vault) if GREET in shared.config else {}
         if member and among > 1:
             sums = {name: value for name, value in sent.items() if name != NAMES}
             subject = known.subject if isinstance(known, Sum) else member.roster.subject
@@ -51,6 +63,8 @@ def greet(client: Any, shared: Shared, vault: Vault) -> Notes:
     """Return the site's card."""
     shared.policy = getattr(client, "policy", None) or shared.policy
     rows = client._count_rows(shared) if isinstance(client, Site) else None
+    if shared.policy.epsilon is not None:  # even its number of rows would be outside the budget
+        rows, vault["has_budget"] = None, True
     return {CARD: introduce(vault, shared.policy, rows or 0)}
 
 
@@ -81,6 +95,20 @@ def _admit(stage: Sum, shared: Shared, member: Member | None, vault: Vault) -> N
         if vault["equations"] >= rows:
             problem = f"This site is alone, and its sums would determine its {rows} rows."
             raise policy._refusal("masks", problem)
+
+
+def _charge(
+    sensitivity: float | None, stage: str, shared: Shared, member: Member | None, vault: Vault
+) -> None:
+    """Under a budget, refuse all but a noised sum that can be paid for."""
+    policy, roster = shared.policy, member.roster if member else None
+    if sensitivity is None:
+        raise policy._refusal("epsilon", f"The stage {stage!r} has no guarantee of privacy.")
+    if roster and not roster.is_complete:  # else sites that collude could cut the honest ones apart
+        raise policy._refusal("epsilon", "The server asked for masks with too few of the sites.")
+    if policy.ledger is None and vault.get("is_deployed"):
+        raise policy._refusal("ledger", "A node forgets what it has spent when a run ends.")
+    spend(Privacy.read(shared), policy, vault, roster, _digest(stage, shared))
 
 
 def _digest(stage: str, shared: Shared) -> bytes:

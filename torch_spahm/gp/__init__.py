@@ -17,6 +17,7 @@ from torch_spahm.gp._models.swap import (
 )
 from torch_spahm.gp._result.fused import FusedGP
 from torch_spahm.gp._result.personal import PersonalGP
+from torch_spahm.gp._stages.private import PrivateAggregator, PrivateClient, fuse_private
 from torch_spahm.gp._stages.scaling import ScalingAggregator, ScalingClient
 
 # A pickle, such as `torch.save(model)` writes, names the module that each class was in.
@@ -39,12 +40,15 @@ __all__ = [
     "GPClient",
     "PersonalGP",
     "PrivacyWarning",
+    "PrivateAggregator",
+    "PrivateClient",
     "ScalingAggregator",
     "ScalingClient",
     "SparseGP",
     "UnsupportedModelError",
     "fit_sparse_gp",
     "fuse_models",
+    "fuse_private",
     "get_inducing_points",
     "get_inducing_values",
     "load_state_dict",

@@ -20,7 +20,7 @@ from torch_spahm.strategies._replies import logger, printable
 
 _LAST_UPLOADS = "spahm.last-uploads"
 _MEMORY = "spahm.memory"
-_VAULT = "spahm.vault"
+VAULT = "spahm.vault"
 _RAISED = 2  # Flower's code for an exception in a ClientApp
 
 Handler = Callable[[Message, Context], Message]
@@ -78,7 +78,10 @@ def client_app(
         stage = shared.config.get(STAGE, MATCH)
         local, metrics = _split_metrics(train(context, shared))
         arrays, notes = answer(local, stage, shared, _vault(context))
-        records = {"metrics": _as_record(metrics), arrayrecord_key: wire.encode(arrays)}
+        records = {
+            "metrics": _as_record({} if _has_budget(context, shared) else metrics),
+            arrayrecord_key: wire.encode(arrays),
+        }
         reply = reply_to(message, context, notes, **records)
         if is_match(stage):
             last = context.state.config_records.get(_LAST_UPLOADS, ConfigRecord())
@@ -92,7 +95,8 @@ def client_app(
         if receive is not None:
             receive(context, shared)
         if evaluate is not None and shared.config.get(STAGE) != wire.DELIVER:
-            records["metrics"] = _as_record(evaluate(context, shared))
+            metrics = _as_record(evaluate(context, shared))
+            records["metrics"] = MetricRecord() if _has_budget(context, shared) else metrics
         save_tensors(context, _MEMORY, shared.memory)
         return reply_to(message, context, **records)
 
@@ -118,9 +122,14 @@ def client_app(
 
 
 def _vault(context: Context) -> ConfigRecord:
-    if _VAULT not in context.state:
-        context.state[_VAULT] = ConfigRecord()
-    return context.state.config_records[_VAULT]
+    if VAULT not in context.state:
+        context.state[VAULT] = ConfigRecord({"is_deployed": True})
+    return context.state.config_records[VAULT]
+
+
+def _has_budget(context: Context, shared: Shared) -> bool:
+    """Whether the site is under differential privacy, and so reports no metric."""
+    return shared.policy.epsilon is not None or "has_budget" in _vault(context)
 
 
 def _keep_errors_here(message: Message, context: Context, call_next: Handler) -> Message:

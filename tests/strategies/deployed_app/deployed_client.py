@@ -1,30 +1,29 @@
-"""A client written with Flower alone. Site 2 stalls in round 2, so that it can be killed there."""
+"""A match and a masked sum. Site 2 stalls in the sum, so that it can be killed there."""
 
 import time
 from pathlib import Path
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Message, RecordDict
-from flwr.clientapp import ClientApp
 
-app = ClientApp()
+from torch_spahm.aggregation import Match, Site, Sum
+from torch_spahm.strategies import client_app
+
+STAGES = [
+    Match(upload=lambda atoms, shared: atoms),
+    Sum(
+        "total",
+        statistics=lambda atoms, shared: {"sum": atoms.sum(0)},
+        finish=lambda state, total: total,
+    ),
+]
 
 
-@app.train()
-def train(message, context):
+def train(context, shared):
     folder, site = Path(context.run_config["folder"]), context.node_config["site"]
-    server_round = message.content["config"]["server-round"]
-    if (site, server_round) == (2, 2):
+    if (site, shared.config["stage"]) == (2, "total"):
         (folder / "stalled").touch()
         time.sleep(600)
-    atoms = Array(np.load(folder / f"upload-{site}-{server_round}.npy"))
-    return Message(RecordDict({"arrays": ArrayRecord({"atoms": atoms})}), reply_to=message)
+    return Site(STAGES, np.load(folder / f"upload-{site}.npy"))
 
 
-@app.evaluate()
-def evaluate(message, context):
-    arrays = {name: array.numpy() for name, array in message.content["arrays"].items()}
-    np.savez(
-        Path(context.run_config["folder"], f"received-{context.node_config['site']}"), **arrays
-    )
-    return Message(RecordDict(), reply_to=message)
+app = client_app(train)

@@ -51,6 +51,7 @@ class Roster(_Message, frozen=True):
     subject: str
     server_round: int
     cards: list[Card]
+    is_complete: bool = False  # whether every site is every other's neighbour
 
     @cached_property
     def rows(self) -> int:
@@ -59,10 +60,10 @@ class Roster(_Message, frozen=True):
     def neighbours(self, place: int) -> list[int]:
         """Return the places within log₂ n + 1 of this one, round a ring: all, up to 11 sites."""
         count = len(self.cards)
-        reach = math.ceil(math.log2(count)) + 1
+        reach = count if self.is_complete else math.ceil(math.log2(count)) + 1
         return sorted({(place + step) % count for step in range(-reach, reach + 1)} - {place})
 
     @property
     def threshold(self) -> int:
-        """How many neighbours' shares give a site's own seed: half of them."""
-        return -(-len(self.neighbours(0)) // 2)
+        """How many neighbours' shares give a site's own seed: more than half of them."""
+        return len(self.neighbours(0)) // 2 + 1

@@ -79,14 +79,19 @@ class Masks:
     ) -> bool:
         """Draw up a roster, unless the round `resumes` one that still holds. Say if it is new."""
         cards = {client: card for client in clients if (card := self._cards.get(client))}
-        if not any(card.needs_masks for card in cards.values()):
+        if not (stage.sensitivity or any(card.needs_masks for card in cards.values())):
             cards = {}
         held = dict(zip(self.clients, self._roster.cards, strict=True))
         if resumes and cards.items() <= held.items():
             return False
         self.clients = sorted(cards, key=lambda client: cards[client].key)
         listed = [cards[client] for client in self.clients]
-        self._roster = Roster(subject=stage.subject, server_round=server_round, cards=listed)
+        self._roster = Roster(
+            subject=stage.subject,
+            server_round=server_round,
+            cards=listed,
+            is_complete=stage.sensitivity is not None,
+        )
         self._salts = self._deal(ask) if stage.salted else []
         return True
 
@@ -144,7 +149,7 @@ class Masks:
             ][: self._roster.threshold]
             if at not in answers and len(shares) < self._roster.threshold:
                 raise InputError(
-                    f"The total cannot be opened: {client} and most of its neighbours have gone."
+                    f"The total cannot be opened: {client} and half of its neighbours have gone."
                 )
             seeds.append(answers[at][SEED] if at in answers else Shamir.combine(shares, False))
         return seeds

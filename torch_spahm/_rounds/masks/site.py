@@ -91,6 +91,7 @@ class Member:
         pairs = zip(self.roster.neighbours(self._place), sealed, strict=True)
         shares = [self._unseal(other, SHARES, each) for other, each in pairs]
         self._vault[f"sites/{self._vault['subject'].decode()}"] = self._sites
+        self._vault.pop("unopened", None)  # a budget charges for any further answer
         return {SEED: self._vault[SEED], SHARES: shares}
 
     def deal(self) -> list[bytes]:

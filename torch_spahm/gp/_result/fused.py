@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_spahm._arrays import unpack_words
 from torch_spahm._checks import require_shapes
 from torch_spahm._columns import read_names
+from torch_spahm._rounds.noise import Privacy
 from torch_spahm._rounds.result import require_result
 from torch_spahm.aggregation import Arrays, Fused
 from torch_spahm.errors import InputError
@@ -26,7 +27,7 @@ from torch_spahm.gp._models.upload import keep_own
 from torch_spahm.gp._modes import MODES
 from torch_spahm.gp._rows import as_inputs
 
-ABOUT = ("feature_names", "likelihood", "known_noise", "logits")
+ABOUT = ("feature_names", "likelihood", "known_noise", "logits", "privacy")
 """What a fused GP keeps of its clients' models, where they sent it: the names of their columns and
 of their likelihood, and marks that each row's noise was known or a softmax's weights folded in."""
 
@@ -109,6 +110,7 @@ class FusedGP(Fused, Predictor):
         noise: The noise variance, () or (T,), if the clients' likelihoods are Gaussian. Else None.
         counts: (L,) how many clients hold each inducing point: 0 where that is not known.
         feature_names: The columns of the inputs, if any client named them. Else None.
+        privacy: Its ``epsilon`` and ``delta``, if it came from `fuse_private`. Else None.
     """
 
     _KIND = "fused-gp"
@@ -125,6 +127,7 @@ class FusedGP(Fused, Predictor):
         self.noise = noise
         self._about = {name: value for name, value in (about or {}).items() if name in ABOUT}
         self.feature_names = read_names(self._about)
+        self.privacy = Privacy.read(self._about) if "privacy" in self._about else None
         self._for_late_sites = {k: v for k, v in (about or {}).items() if k in _FOR_LATE_SITES}
         self._fine = FineLayer.read(about or {})
         unknown = posterior.mean.new_zeros(posterior.mean.shape[-1], dtype=torch.int64)

@@ -5,12 +5,12 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common import serde
 from flwr.common.constant import ErrorCode
 
-from torch_spahm.strategies._client import answer_the_request
+from torch_spahm.strategies._client import VAULT, answer_the_request
 from torch_spahm.strategies._simulation import internals
 from torch_spahm.strategies._simulation.grid import Engine
 from torch_spahm.strategies._simulation.internals import RUN_ID
@@ -31,7 +31,9 @@ class EmbeddedEngine:
         self._contexts = {}
         for index, node in enumerate(node_ids):
             node_config: dict = {"partition-id": index, "num-partitions": len(node_ids)}
-            context = Context(RUN_ID, node, node_config, RecordDict(), run_config)
+            context = Context(
+                RUN_ID, node, node_config, RecordDict({VAULT: ConfigRecord()}), run_config
+            )
             self._contexts[node] = serde.context_to_proto(context)
 
     def get_node_ids(self) -> list[int]:
