@@ -60,6 +60,15 @@ class SGPR(gpytorch.models.ExactGP):
         return MultivariateNormal(self.trend(x), self.sparse(x))
 
 
+class Dense(gpytorch.models.ExactGP):
+    def __init__(self, x, y, kernel=None, likelihood=None):
+        super().__init__(x, y, likelihood or gaussian())
+        self.trend, self.similarity = constant(), kernel or rbf()
+
+    def forward(self, x):
+        return MultivariateNormal(self.trend(x), self.similarity(x))
+
+
 class SVGP(gpytorch.models.ApproximateGP):
     def __init__(
         self,
@@ -119,6 +128,10 @@ def svgp(low=0, high=3, count=7, seed=0, **options):
 
 def sgpr(low=0, high=3, count=7, seed=0, **options):
     return SGPR(*rows(low, high, seed=seed), grid(low, high, count), **options).eval()
+
+
+def dense(low=0, high=3, seed=0, **options):
+    return Dense(*rows(low, high, seed=seed), **options).eval()
 
 
 def moments(distribution):

@@ -221,12 +221,6 @@ def test_multitask_models(own_points, mixed):
     assert_close(moments(model(X)), before, 1e-2)
 
 
-class Dense(m.SGPR):
-    def __init__(self):
-        super().__init__(*m.rows(0, 3), grid(0, 3, 5))
-        self.sparse = self.base
-
-
 class Warped(m.SGPR):
     def forward(self, x):
         return super().forward(x.tanh())
@@ -241,7 +235,7 @@ def nested():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (Dense, "one InducingPointKernel"),
+        (m.dense, "no inducing points"),
         (nested, "outermost"),
         (lambda: Warped(*m.rows(0, 3), grid(0, 1, 4)), "feature extractor"),
         (lambda: m.SVGP(grid(0, 3, 5), variational.CiqVariationalStrategy), "CiqVariational"),

@@ -43,6 +43,15 @@ def as_inputs(
     return x
 
 
+def as_batch(values: Any, width: int, columns: Sequence[str] | None) -> Tensor:
+    """Return inputs to predict at, (..., N, D). A tensor of floats keeps its dtype."""
+    if getattr(values, "ndim", 2) <= 2:
+        x = as_inputs(values, "x", width, columns)
+    elif (x := as_numbers(values, "x")).shape[-1] != width or not x.numel():
+        raise InputError(f"x: expected shape (..., N, {width}) with N ≥ 1, got {tuple(x.shape)}.")
+    return x.to(values) if isinstance(values, Tensor) and values.is_floating_point() else x
+
+
 def as_rows(
     x: Any,
     y: Any,

@@ -73,7 +73,7 @@ class FineLayer:
     def condition(self, x: Tensor) -> Conditional:
         """Weigh the points nearest to each input, (N, D), in time and memory linear in N."""
         count, parts = min(_NEIGHBOURS, len(self.atoms)), []
-        for inputs in x.detach().split(_CHUNK):
+        for inputs in x.split(_CHUNK):
             found = self.tree.query(self.scaled(inputs).numpy(force=True), range(1, count + 1))
             rows = torch.from_numpy(found[1]).to(x.device)
             near = self.atoms[rows]
@@ -86,6 +86,10 @@ class FineLayer:
 
     def mean(self, given: Conditional) -> Tensor:
         return (given.weights * self.values[given.rows]).sum(1)
+
+    def blurred(self, left: Tensor) -> Tensor:
+        """Return the blur at inputs where this part of the layer's variance is `left`, (N,)."""
+        return (0 if self.blur is None else self.blur) * (1 - left)
 
     def covariance(self, x: Tensor) -> Tensor:
         """Return the covariance, (N, N), of the errors of the nearest-neighbour predictions."""

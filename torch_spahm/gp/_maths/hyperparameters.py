@@ -17,6 +17,9 @@ from torch_spahm.errors import InputError
 TRANSFORMS = ("input_transform", "outcome_transform")
 """Where BoTorch keeps what a prior holds as its `Units`."""
 
+HELD = "fused_posterior"
+"""Where a model with no inducing points of its own keeps a fused GP."""
+
 _NOT_OF_THE_PRIOR = (
     Interval,
     gpytorch.priors.Prior,
@@ -117,5 +120,5 @@ def _walk(module: Any) -> Iterator[torch.nn.Module]:
     elif not isinstance(module, _NOT_OF_THE_PRIOR):
         yield module
         for name, child in module.named_children():
-            if name not in TRANSFORMS:
+            if name not in (HELD, *TRANSFORMS):
                 yield from _walk(child)

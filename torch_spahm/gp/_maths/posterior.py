@@ -1,13 +1,9 @@
 """The one form to which every sparse GP here is reduced: a prior, points and a whitened q."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
-from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from linear_operator import LinearOperator, to_linear_operator
 from torch import Tensor
 
 from torch_spahm.gp._maths.linalg import cholesky, diagonal, eye_like, solve_lower, times
@@ -34,7 +30,10 @@ class Basis:
         self.lower = cholesky(covariance, self.jitter)
 
     def features(self, x: Tensor) -> Tensor:
-        """Return L⁻¹·K_zx, (*tasks, M, N), so that E[f(x) | v] = μ(x) + featuresᵀ·v."""
+        """Return L⁻¹·K_zx, (..., *tasks, M, N), so that E[f(x) | v] = μ(x) + featuresᵀ·v."""
+        if x.ndim > self.lower.ndim:  # a batch goes in as more rows, or L would be copied for each
+            rows = x.movedim(0, -3).flatten(-3, -2)
+            return self.features(rows).unflatten(-1, (len(x), -1)).movedim(-2, 0)
         return solve_lower(self.lower, self.prior.covariance(self.points, x))
 
 
@@ -100,49 +99,3 @@ def _coincide(new: Tensor, old: Tensor) -> Tensor:
     for a, b in zip(new.unbind(-1), old.unbind(-1), strict=True):
         same = same & torch.isclose(a[..., :, None], b[..., None, :], rtol=3e-7, atol=1e-12)
     return same & (same.cumsum(-1) == same.cumsum(-2))
-
-
-class LazyCovariance(LinearOperator):
-    """A covariance at inputs `x` (N, D), repeated by task, computed in float64 on demand.
-
-    Its diagonal, all that most callers want, never needs the (N, N) matrix.
-    """
-
-    def __init__(
-        self, x: Tensor, dense: Callable[[Tensor], Tensor], variance: Callable[[Tensor], Tensor]
-    ) -> None:
-        super().__init__(x, dense=dense, variance=variance)
-        self.x, self._dense, self._variance = x, dense, variance
-
-    @property
-    def _inputs(self) -> Tensor:
-        return self.x.reshape(-1, *self.x.shape[-2:])[0].double()
-
-    def to_dense(self) -> Tensor:
-        return self._dense(self._inputs).to(self.x).expand(self.shape)
-
-    def _diagonal(self) -> Tensor:
-        return self._variance(self._inputs).to(self.x).expand(self.shape[:-1])
-
-    def _size(self) -> torch.Size:
-        return torch.Size([*self.x.shape[:-1], self.x.shape[-2]])
-
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        return self.to_dense() @ rhs
-
-    def _transpose_nonbatch(self) -> "LazyCovariance":
-        return self
-
-    def _getitem(self, *indices: Any) -> LinearOperator:
-        return to_linear_operator(self.to_dense())._getitem(*indices)
-
-    def _get_indices(self, *indices: Any) -> Tensor:
-        return to_linear_operator(self.to_dense())._get_indices(*indices)
-
-
-def as_distribution(mean: Tensor, covariance: LinearOperator) -> MultivariateNormal:
-    """Lay out a batch of tasks as GPyTorch's multitask models do, with a mean of shape (N, T)."""
-    distribution = MultivariateNormal(mean, covariance)
-    if mean.ndim == 1:
-        return distribution
-    return MultitaskMultivariateNormal.from_batch_mvn(distribution)

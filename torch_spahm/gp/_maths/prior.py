@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -103,6 +104,23 @@ class Prior(torch.nn.Module):
             for slot in self.slots
         ]
         return self._flatten(flags).bool()
+
+    def by_name(self) -> dict[str, Tensor]:
+        """Name the actual values as GPyTorch's tutorials and BoTorch's models do."""
+        paths = {module: name for name, module in self.process.named_modules()}
+        found = {}
+        for slot in self.slots:
+            if slot.module is not self.units:
+                path = re.sub(r"^mean\b", "mean_module", paths[slot.module])
+                path = re.sub(r"^kernel\b", "covar_module", path)
+                name = f"{path}.{slot.name.removeprefix('raw_')}".lstrip(".")
+                found[name] = slot.read().exp() if slot.positive else slot.read().clone()
+        if self.blueprint.get("units"):
+            found["input_transform.offset"] = self.units.offset.detach().clone()
+            found["input_transform.coefficient"] = self.units.log_stretch.exp()
+            found["outcome_transform.means"] = self.units.shift.detach().clone()
+            found["outcome_transform.stdvs"] = self.units.scale
+        return found
 
     def at(self, hyperparameters: Tensor) -> "Prior":
         """Return a copy with these hyperparameters, on their device."""

@@ -9,7 +9,8 @@ import gpytorch
 import torch
 
 from torch_spahm.errors import InputError
-from torch_spahm.gp._models.sgpr import SGPRView
+from torch_spahm.gp._models.exact import exact_view
+from torch_spahm.gp._models.holding import own_class
 from torch_spahm.gp._models.transforms import is_botorch_wrapper
 from torch_spahm.gp._models.variational import VariationalView
 from torch_spahm.gp._models.view import ModelView, UnsupportedModelError
@@ -27,10 +28,10 @@ def open_model(model: Any, likelihood: Any = None) -> ModelView:
     name = type(core).__name__
     for base, view in (
         (gpytorch.models.ApproximateGP, VariationalView),
-        (gpytorch.models.ExactGP, SGPRView),
+        (gpytorch.models.ExactGP, exact_view),
     ):
         if isinstance(core, base):
-            if type(core).__call__ is not base.__call__:
+            if own_class(core).__call__ is not base.__call__:
                 raise UnsupportedModelError(
                     f"{name} overrides __call__, as deep GPs do, so its predictions do not follow "
                     "from its inducing points alone."
@@ -42,6 +43,6 @@ def open_model(model: Any, likelihood: Any = None) -> ModelView:
         "forward, with the inducing points among the raw inputs."
     )
     raise UnsupportedModelError(
-        f"Expected a GPyTorch ApproximateGP, an ExactGP with an InducingPointKernel or a BoTorch "
+        f"Expected a GPyTorch ApproximateGP or ExactGP, or a BoTorch SingleTaskGP or "
         f"SingleTaskVariationalGP, got {name}.{hint}"
     )

@@ -11,7 +11,7 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from torch_spahm.errors import InputError
-from torch_spahm.gp._maths.posterior import as_distribution
+from torch_spahm.gp._maths.process import by_task
 
 _DRAWS = 64
 
@@ -69,7 +69,8 @@ def _by_autograd(
         if y.shape == mean.shape and not hasattr(likelihood, "num_tasks"):
             expected = own.expected_log_prob(y, MultivariateNormal(mean, covariance))
         else:
-            expected = own.expected_log_prob(y.movedim(-1, 0), as_distribution(mean, covariance))
+            latent = by_task(MultivariateNormal(mean, covariance), mean.shape[:-1])
+            expected = own.expected_log_prob(y.movedim(-1, 0), latent)
         slope, by_variance = torch.autograd.grad(expected.sum(), (mean, variance))
     return slope, -2 * by_variance
 

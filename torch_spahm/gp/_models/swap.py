@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_spahm.errors import InputError
 from torch_spahm.gp._models import ModelView, open_model
+from torch_spahm.gp._models.exact import DenseView
 from torch_spahm.gp._models.transforms import changing_units
 from torch_spahm.gp._models.view import RECORDS
 from torch_spahm.gp._rows import as_inputs, as_numbers
@@ -53,15 +54,19 @@ def load_state_dict(model: Any, state: Mapping[str, Tensor]) -> None:
         InputError: If `state` is not the whole state dict of such a model. Nothing is then loaded.
     """
     view = open_model(model)
-    path = next(name for name, module in model.named_modules() if module is view.holder)
-    key = f"{path}.inducing_points"
-    if key not in state:
+    prefix = view.prefix
+    if (key := f"{prefix}inducing_points") in state:
+        _as_points(state[key], view)
+    elif not isinstance(view, DenseView):
         raise InputError(f"Expected the key {key!r} in the state dict of a {type(model).__name__}.")
-    _as_points(state[key], view)
     with view.changing(), changing_units(model, view.width, view.tasks):
-        view.resize_for(state, f"{path}.")
+        view.resize_for(state, prefix)
+        # An earlier release did not count the rows that a fused posterior holds.
+        state = {k: v for k, v in model.state_dict().items() if k.endswith(".fused_rows")} | {
+            **state
+        }
         for name in RECORDS:
-            stored = state.get(f"{path}.{name}")
+            stored = state.get(prefix + name)
             view.set_record(name, None if stored is None else stored.numpy(force=True).tobytes())
         if missing := sorted(model.state_dict().keys() - state.keys()):
             raise InputError(

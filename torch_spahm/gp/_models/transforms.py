@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_spahm.gp._maths.prior import Units
+from torch_spahm.gp._models.likelihoods import known_noise
 
 
 def is_botorch_wrapper(model: Any) -> bool:
@@ -81,9 +82,11 @@ def changing_units(model: Any, width: int, tasks: tuple[int, ...]) -> Iterator[N
     new = read_units(model, width, tasks)
     if all(map(torch.equal, old.parameters(), new.parameters())):
         return
-    core, inputs = model.model if is_botorch_wrapper(model) else model, _transforms(model)[0]
-    if inputs is not None:
-        inputs.learn_coefficients = False
+    core = model.model if is_botorch_wrapper(model) else model
+    freeze_inputs(model)
+    if (known := known_noise(getattr(model, "likelihood", None))) is not None:
+        ratio = (old.scale / new.scale).to(known)[..., None]
+        model.likelihood.noise_covar.noise = (known * ratio**2).to(model.likelihood.noise)
     if getattr(core, "train_inputs", None) and not holds_raw_inputs(core):
         x = core.train_inputs[0]
         core.train_inputs = (new.inward(old.outward(x.cpu())).to(x),)
@@ -91,6 +94,11 @@ def changing_units(model: Any, width: int, tasks: tuple[int, ...]) -> Iterator[N
         y, axis = core.train_targets, 0 if core is model else -1  # where the tasks are
         rescaled = y.cpu().double().movedim(axis, -1) * old.scale + old.shift - new.shift
         core.train_targets = (rescaled / new.scale).movedim(-1, axis).to(y)
+
+
+def freeze_inputs(model: Any) -> None:
+    if (inputs := _transforms(model)[0]) is not None:
+        inputs.learn_coefficients = False
 
 
 def _transforms(model: Any) -> tuple[Any, Any]:

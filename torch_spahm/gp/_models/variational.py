@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from gpytorch import variational
+from gpytorch import settings, variational
 from torch import Tensor
 
 from torch_spahm.gp._maths.linalg import eye_like, root_of_inverse, solve_lower, times
@@ -23,7 +23,22 @@ _WRAPPERS = (
     variational.IndependentMultitaskVariationalStrategy,
     variational.LMCVariationalStrategy,
 )
-_STRATEGIES = (variational.VariationalStrategy, variational.UnwhitenedVariationalStrategy)
+_Unwhitened = variational.UnwhitenedVariationalStrategy
+
+
+class CholeskyStrategy(_Unwhitened):  # type: ignore[misc,valid-type]
+    """Past 800 points GPyTorch turns to conjugate gradients, which fail where points lie close."""
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        with settings.max_cholesky_size(self.inducing_points.shape[-2]):
+            return super().__call__(*inputs, **options)
+
+    def kl_divergence(self) -> Tensor:
+        with settings.max_cholesky_size(self.inducing_points.shape[-2]):
+            return super().kl_divergence()
+
+
+_STRATEGIES = (variational.VariationalStrategy, _Unwhitened, CholeskyStrategy)
 
 
 class VariationalView(ModelView):
@@ -106,6 +121,11 @@ class VariationalView(ModelView):
         else:
             release_jitter(self.holder)
 
+    def place(self, points: Tensor) -> None:
+        super().place(points)
+        if not self.whitened:
+            self.holder.__class__ = CholeskyStrategy
+
     def _given_kind(self) -> Any:
         """Return the class of distribution that the model was built with, before any widening."""
         return getattr(self.holder, "_given_kind", type(self.holder._variational_distribution))
@@ -150,10 +170,12 @@ class VariationalView(ModelView):
             problem = f"its predictions would be off by up to {float(error.max()):.3g}"
         except RuntimeError as failure:
             problem = str(failure)
+        advice = ["model.double()"] * (points.dtype != torch.float64)
+        advice += ["VariationalStrategy"] * (not self.whitened)
         raise UnsupportedModelError(
-            f"{type(self.holder).__name__} with "
+            f"{'An unwhitened' if not self.whitened else 'A whitened'} strategy with "
             f"{type(self.holder._variational_distribution).__name__} cannot hold this posterior in "
-            f"{points.dtype}: {problem}. Use model.double(), whitening, or fewer points."
+            f"{points.dtype}: {problem}. Use {' or '.join([*advice, 'fewer points'])}."
         )
 
     @contextmanager
@@ -162,7 +184,7 @@ class VariationalView(ModelView):
         self.core.eval()
         self.clear_caches()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), settings.skip_posterior_variances(False):
                 yield
         finally:
             for module, training in modes:

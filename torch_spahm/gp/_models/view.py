@@ -1,4 +1,4 @@
-"""What the two families of GPyTorch sparse GP have in common."""
+"""What all the families of GPyTorch model have in common."""
 
 import copy
 import json
@@ -13,10 +13,11 @@ from torch import Tensor
 
 from torch_spahm.errors import InputError
 from torch_spahm.gp._maths.blueprint import build, describe
-from torch_spahm.gp._maths.hyperparameters import TRANSFORMS, Slot, slots_of, split
+from torch_spahm.gp._maths.hyperparameters import Slot, slots_of, split
 from torch_spahm.gp._maths.posterior import Posterior
 from torch_spahm.gp._maths.prior import MeanAndKernel, Prior, Units, summarize
 from torch_spahm.gp._models import transforms
+from torch_spahm.gp._models.bare import bare_copy
 from torch_spahm.gp._models.likelihoods import learned_mixing
 from torch_spahm.gp._models.noise import read_noise, write_noise
 
@@ -76,6 +77,9 @@ class ModelView(ABC):
     def move_points(self, points: Tensor) -> None:
         self.hold(self.posterior(), points)
 
+    def settle(self) -> None:  # noqa: B027
+        """Finish a change, once the parameters and the transforms are as they will stay."""
+
     def own_posterior(self) -> Posterior:
         """Read what the model knows from its own rows, unless it `forgets_own`."""
         return self.posterior()
@@ -111,6 +115,15 @@ class ModelView(ABC):
     @property
     def is_trained(self) -> bool:
         return bool(getattr(self.holder, "variational_params_initialized", True))
+
+    @property
+    def learns_points(self) -> bool:
+        return self.holder.inducing_points.requires_grad
+
+    @property
+    def prefix(self) -> str:
+        """What the keys of `holder` start with, in the model's state dict."""
+        return next(f"{name}." for name, m in self.model.named_modules() if m is self.holder)
 
     @property
     def device(self) -> torch.device:
@@ -188,6 +201,7 @@ class ModelView(ABC):
         tensors = [(t, t.detach().clone()) for r in roots for t in (*r.parameters(), *r.buffers())]
         try:
             yield
+            self.settle()
             self.clear_caches()
         except BaseException:
             for module, kind, attributes in modules:
@@ -237,7 +251,7 @@ class ModelView(ABC):
 
         slots = slots_of(self.core)
         layout = [[type(s.module).__name__, s.name, list(s.tensor.shape)] for s in slots]
-        custom = make(self._bare_copy(), {"custom": layout})
+        custom = make(bare_copy(self.core), {"custom": layout})
         means = [m for m in self.core.children() if isinstance(m, gpytorch.means.Mean)]
         try:
             (mean,), (kernel,) = means, self._kernels()
@@ -257,28 +271,6 @@ class ModelView(ABC):
             ):
                 return known, known_slots
         return custom, slots
-
-    def _bare_copy(self) -> Any:
-        """Copy the core without its rows, caches, likelihood or inducing points."""
-        dropped = ("train_inputs", "train_targets", "prediction_strategy", "variational_strategy")
-        values = [getattr(self.core, name, None) for name in (*dropped, "likelihood")]
-        values += [getattr(self.core, name, None) for name in TRANSFORMS]
-        values += [
-            getattr(self.core, f"_{n}", None) for n in ("train_targets", "original_train_inputs")
-        ]
-        # Tensors kept as plain attributes escape `double()`, and may be part of a graph.
-        memo: dict[int, Any] = {
-            id(value): value.detach().to(torch.float64, copy=True)
-            for module in self.core.modules()
-            for value in vars(module).values()
-            if isinstance(value, Tensor) and value.is_floating_point()
-        }
-        memo |= {id(value): None for value in values if value is not None}
-        if isinstance(self.holder, gpytorch.kernels.InducingPointKernel):
-            memo[id(self.holder)] = copy.deepcopy(self.holder.base_kernel, memo)
-        bare = copy.deepcopy(self.core, memo)
-        bare._has_transformed_inputs = True  # or BoTorch's `eval` would look for the rows
-        return bare
 
 
 def _shallow(value: Any) -> Any:

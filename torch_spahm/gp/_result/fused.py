@@ -1,10 +1,10 @@
 """The fused GP: predicting with it, handing it to a model, and storing it."""
 
 import warnings
+from functools import partial
 from typing import Any, Self
 
 import torch
-from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
 from torch_spahm._arrays import unpack_words
@@ -16,15 +16,16 @@ from torch_spahm.errors import InputError
 from torch_spahm.gp._maths.factors import value_noise
 from torch_spahm.gp._maths.fine_layer import FineLayer
 from torch_spahm.gp._maths.linalg import pack_lower, packed_size, unpack_lower
-from torch_spahm.gp._maths.posterior import Basis, LazyCovariance, Posterior, as_distribution
+from torch_spahm.gp._maths.posterior import Basis, Posterior
 from torch_spahm.gp._maths.prior import Prior
 from torch_spahm.gp._maths.sums import row_sums
 from torch_spahm.gp._messages import Layout, on_device, write_prior
 from torch_spahm.gp._models import open_model
 from torch_spahm.gp._models.likelihoods import learned_mixing
+from torch_spahm.gp._models.transforms import is_botorch_wrapper
 from torch_spahm.gp._models.upload import keep_own
 from torch_spahm.gp._modes import MODES
-from torch_spahm.gp._rows import as_inputs
+from torch_spahm.gp._result.predictor import Predictor
 
 ABOUT = ("feature_names", "likelihood", "known_noise", "logits")
 """What a fused GP keeps of its clients' models, where they sent it: the names of their columns and
@@ -32,71 +33,6 @@ of their likelihood, and marks that each row's noise was known or a softmax's we
 
 _FOR_LATE_SITES = ("num_clients", "narrow_root")
 """How many clients a fused GP stands for, and the root of its covariance before it was widened."""
-
-
-class Predictor:
-    """Turns a mean, a covariance and a noise level, all in float64, into GPyTorch's predictions."""
-
-    _prior: Prior
-    _fine: FineLayer | None = None
-    feature_names: list[str] | None = None
-
-    def predict(self, x: Any, *, observation_noise: bool = False) -> MultivariateNormal:
-        """Return the posterior over the latent function at `x` (N, D), on x's device and dtype.
-
-        Its mean is (N,), or (N, T) for T tasks. The mean and the variance take memory linear in N.
-        A data frame's columns are picked by name, if the models were trained on named columns.
-
-        Args:
-            observation_noise: Add the Gaussian likelihood's noise, to predict targets.
-        """
-        inputs = as_inputs(x, "x", self._prior.width, self.feature_names)
-        like = x if isinstance(x, Tensor) and x.is_floating_point() else inputs
-        device = self._prior.units.scale.device
-        mean, layer = self._mean_at(inputs.to(device)), self._fine
-        noise = self._noise_at(inputs.to(device)) if observation_noise or layer else None
-        # Near its points the fine layer corrects the shared model's error too, and `left` of the
-        # variance remains. It also explains its share of what that model calls noise.
-        left, share = mean.new_ones(len(inputs)), 0.0
-        if layer is not None:
-            given, share = layer.condition(inputs.to(device)), float(layer.share)
-            mean, left = mean + layer.mean(given), given.variance / share
-        blur = 0.0 if layer is None or layer.blur is None else float(layer.blur)
-        rest = observation_noise * (1 - share) + blur * (1 - left)
-
-        def variance(at: Tensor) -> Tensor:
-            latent = left * self._variance_at(at.to(device))
-            return latent if noise is None else latent + noise * (rest + share * left)
-
-        def dense(at: Tensor) -> Tensor:
-            latent = self._covariance_at(at.to(device))
-            if noise is None:
-                return latent
-            if layer is not None:
-                own = noise.outer(noise).sqrt() * layer.covariance(at.to(device))
-                latent = left.outer(left).sqrt() * latent + own
-            return latent + torch.diag_embed(noise * rest)
-
-        batch = inputs.to(like).expand(*self._prior.tasks, -1, -1)
-        return as_distribution(mean.to(like), LazyCovariance(batch, dense, variance))
-
-    @property
-    def fine_points(self) -> Tensor:
-        """(F, D) the points of the fine layer, in float64. F is 0 if there is none."""
-        nothing = self._prior.units.offset.new_zeros(0, self._prior.width)
-        return nothing if self._fine is None else self._fine.atoms.clone()
-
-    def _mean_at(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _variance_at(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _covariance_at(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _noise_at(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
 
 
 class FusedGP(Fused, Predictor):
@@ -135,12 +71,26 @@ class FusedGP(Fused, Predictor):
         """(L, D), in float64."""
         return self._posterior.basis.points.clone()
 
+    @property
+    def hyperparameters(self) -> dict[str, Tensor]:
+        """The values that were fused, by name, such as ``"covar_module.base_kernel.lengthscale"``.
+
+        They are actual values, not GPyTorch's raw ones. With BoTorch's transforms they are in the
+        transformed units, and the transforms are listed too. ``"noise"`` is in the targets' units.
+        """
+        return self._prior.by_name() | ({} if self.noise is None else {"noise": self.noise.clone()})
+
     def apply_to(self, model: Any, likelihood: Any = None) -> None:
         """Make `model` predict with the fused posterior, in place.
 
         It takes the fused points, mean and kernel hyperparameters, and noise, but no fine layer.
         Its parameters are new objects, so make a new optimiser to train it further. It keeps a
         record of what it knew before, so that fusing it again counts no client's rows twice.
+
+        An exact GP or an SGPR is taken to have had its present rows fused. It conditions on any
+        that it gains later, through `set_train_data`, `get_fantasy_model` or BoTorch's
+        `condition_on_observations`. Once training changes its mean, kernel or points, it warns and
+        predicts from its own rows again.
 
         Args:
             model: A model with the same kind of mean and kernel as those that were fused.
@@ -173,6 +123,8 @@ class FusedGP(Fused, Predictor):
                 view.feature_names = self.feature_names
             if "logits" in self._about and mixing is not None:
                 torch.nn.init.eye_(mixing)
+            if is_botorch_wrapper(model):  # which has no way of its own to take an evaluation
+                model.condition_on_observations = partial(_conditioned, model)
 
     def to(self, device: torch.device | str) -> "FusedGP":
         """Return a copy that computes on `device`."""
@@ -224,6 +176,13 @@ class FusedGP(Fused, Predictor):
                 "Pass `likelihoods=`, or apply your own likelihood to the latent prediction."
             )
         return self.noise[..., None].expand(*self.noise.shape, len(x))
+
+
+def _conditioned(model: Any, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> Any:
+    """As in BoTorch's own models, `noise` is in the units of the transformed targets."""
+    view = open_model(model)
+    noise = None if noise is None else noise * view.units.scale**2
+    return FusedGP(view.posterior(), view.noise).to_botorch().condition_on_observations(X, Y, noise)
 
 
 def prior_of(model: Any) -> Prior:
