@@ -60,6 +60,9 @@ class Slot(NamedTuple):
         edges = [value.new_tensor(-torch.inf), value.new_tensor(torch.inf)]
         if self.constraint is not None:
             edges = [self.constraint.lower_bound.to(value), self.constraint.upper_bound.to(value)]
+        name = f"{self.name.removeprefix('raw_')}_prior"
+        if isinstance(prior := getattr(self.module, name, None), gpytorch.priors.UniformPrior):
+            edges = [edges[0].maximum(prior.low.to(value)), edges[1].minimum(prior.high.to(value))]
         both = torch.stack([edge.expand(self.tensor.shape).reshape(-1) for edge in edges])
         return both.log() if self.positive else both
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm.gp._maths.factors import Factor, condition, median, stacked
+from torch_spahm.gp._maths.hyperprior import Hyperprior
 from torch_spahm.gp._maths.metric import lengthscales
 from torch_spahm.gp._maths.posterior import Basis
 from torch_spahm.gp._maths.prior import Prior
@@ -78,6 +79,7 @@ def ascend(
     box: Tensor,
     slope: Tensor | None,
     evaluations: int,
+    hyperprior: Hyperprior | None,
     last_move: Tensor | None = None,
 ) -> Basis:
     """Raise the collapsed bound on the factors' evidence, from the best of these positions.
@@ -87,6 +89,7 @@ def ascend(
         box: The least and the greatest position, (2, P + L·D).
         slope: The gradient of a linear term to add to the bound.
         evaluations: The most evaluations of the bound. A large problem gets fewer.
+        hyperprior: Its log density is added too.
         last_move: How far the last such search went. Near the top, long first steps would spend
             every evaluation on getting back.
     """
@@ -107,6 +110,9 @@ def ascend(
             return -math.inf, torch.zeros_like(position)
         value = bound + slope @ (position - starts[0])
         gradient = gradient_of(tracked, points) + slope
+        if hyperprior is not None:
+            density, pull = hyperprior.at(position[:size])
+            value, gradient[:size] = value + density, gradient[:size] + pull
         # Rprop goes by signs, and would follow the rounding in a gradient that should be zero.
         gradient = torch.where((gradient * scale).abs() > _FLAT, gradient, 0.0)
         return value.nan_to_num(-math.inf).item(), gradient

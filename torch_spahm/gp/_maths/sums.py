@@ -1,7 +1,7 @@
 """The additive statistics from which a sparse GP's posterior and bound follow (Gal et al. 2014)."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -42,12 +42,12 @@ class Sums(NamedTuple):
         root = root_of_inverse(eye_like(self.gram) + self.gram / noise[..., None, None])
         return times(root, times(root.mT, self.projection)) / noise[..., None], root
 
-    def best_noise(self, noise: Tensor) -> Tensor:
-        """Raise the bound by EM, starting from `noise`. It needs no more of the rows."""
+    def best_noise(self, noise: Tensor, given: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Raise the bound by EM from `noise`, where `given(squared_error, rows)` is the M-step."""
         floor = 1e-6 * noise
         for _ in range(_NOISE_STEPS):
             error = self._squared_error(*self.best_q(noise))
-            noise = (error / self.num_rows).maximum(floor)
+            noise = given(error.maximum(floor * self.num_rows), self.num_rows)
         return noise
 
     def _squared_error(self, mean: Tensor, root: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch_spahm.gp._maths.hyperparameters import Slot
 
 def read_noise(likelihood: Any, tasks: tuple[int, ...]) -> Tensor | None:
     """Return the variance, of shape `tasks`, or None unless it is Gaussian and constant."""
-    slots = _slots(likelihood)
+    slots = noise_slots(likelihood)
     if not slots:
         return None
     total = torch.stack([_per_task(slot.read().exp(), tasks) for slot in slots])
@@ -20,7 +20,7 @@ def read_noise(likelihood: Any, tasks: tuple[int, ...]) -> Tensor | None:
 
 def write_noise(likelihood: Any, noise: Tensor) -> None:
     """Set the variance, as nearly as the likelihood's constraints and shape allow."""
-    slots = _slots(likelihood)
+    slots = noise_slots(likelihood)
     for index, slot in enumerate(slots):
         shared = slot.tensor.numel() == 1
         if index < len(slots) - 1:
@@ -34,7 +34,7 @@ def write_noise(likelihood: Any, noise: Tensor) -> None:
         noise = noise - value.reshape(-1)
 
 
-def _slots(likelihood: Any) -> list[Slot]:
+def noise_slots(likelihood: Any) -> list[Slot]:
     if isinstance(likelihood, GaussianLikelihood):
         return [Slot(likelihood.noise_covar, "raw_noise")]
     if isinstance(likelihood, MultitaskGaussianLikelihood) and likelihood.rank == 0:

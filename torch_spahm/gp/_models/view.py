@@ -157,11 +157,11 @@ class ModelView(ABC):
     def prior(self) -> Prior:
         if not all(parameter.isfinite().all() for parameter in self.core.parameters()):
             raise InputError("Expected a model with finite parameters, got NaN or infinity.")
-        return self._prior_and_slots()[0]
+        return self.prior_and_slots()[0]
 
     def limits(self) -> Tensor:
         """Return the least and the most that each of the prior's hyperparameters may be, (2, P)."""
-        prior, slots = self._prior_and_slots()
+        prior, slots = self.prior_and_slots()
         limits = prior.hyperparameters.repeat(2, 1)
         if own := [slot.limits() for slot in slots]:
             limits[:, : sum(each.shape[1] for each in own)] = torch.cat(own, dim=1)
@@ -169,7 +169,7 @@ class ModelView(ABC):
 
     def adopt(self, prior: Prior, noise: Tensor | None) -> None:
         """Take on the hyperparameters of a prior of the same structure, and a noise variance."""
-        own, slots = self._prior_and_slots()
+        own, slots = self.prior_and_slots()
         if own.blueprint != prior.blueprint:
             raise UnsupportedModelError(
                 f"Expected a model with the fused GP's prior, {summarize(prior.blueprint)}; "
@@ -235,7 +235,7 @@ class ModelView(ABC):
         inner = {id(part) for kernel in kernels for part in list(kernel.modules())[1:]}
         return [kernel for kernel in kernels if id(kernel) not in inner]
 
-    def _prior_and_slots(self) -> tuple[Prior, list[Slot]]:
+    def prior_and_slots(self) -> tuple[Prior, list[Slot]]:
         """Copy the prior, and list where its hyperparameters are in the model itself.
 
         `forward` defines the prior. Where it proves to be one known mean and one known kernel, the

@@ -14,6 +14,7 @@ from torch_spahm.errors import UnmatchedWarning
 from torch_spahm.families import Family, Gaussian
 from torch_spahm.fusion import Fusion
 from torch_spahm.gp._maths.factors import Factor, condition, median, merged, stacked
+from torch_spahm.gp._maths.hyperprior import Hyperprior
 from torch_spahm.gp._maths.metric import lengthscales, log_spreads
 from torch_spahm.gp._maths.points import enlarged, member_means, most_informative
 from torch_spahm.gp._maths.posterior import Basis, Posterior
@@ -102,6 +103,7 @@ class Search(NamedTuple):
     limits: Tensor
     points: Tensor
     moves: bool
+    hyperprior: Hyperprior | None
 
     @classmethod
     def of(cls, uploads: Sequence[Arrays], prior: Prior) -> "Search":
@@ -111,7 +113,8 @@ class Search(NamedTuple):
         weighted = zip(uploads, _weights(uploads, prior), strict=True)
         factors = [read_factor(upload, layout).weighted(weight) for upload, weight in weighted]
         points = layout.points(torch.cat([upload["atoms"] for upload in uploads]))
-        return cls(factors, own, limits, points, any("fixed_points" not in u for u in uploads))
+        moves = any("fixed_points" not in upload for upload in uploads)
+        return cls(factors, own, limits, points, moves, Hyperprior.of(uploads))
 
     def posterior(self, basis: Basis) -> Posterior:
         return condition(basis, stacked(self.factors))[0]
@@ -127,7 +130,8 @@ class Search(NamedTuple):
         box = torch.cat([self._box(like), flat.expand(2, -1)], dim=1)
         factors = self.factors[:: -(-len(self.factors) // _SEARCH_CLIENTS)]
         positions = [torch.cat([start, flat]) for start in starts]
-        return ascend(like, positions, factors, scale, box, None, _SEARCH_EVALUATIONS).prior
+        budget = _SEARCH_EVALUATIONS
+        return ascend(like, positions, factors, scale, box, None, budget, self.hyperprior).prior
 
     def basis(self, start: Basis) -> Basis:
         """Learn the hyperparameters and move the points, within the span of the clients'."""
@@ -146,6 +150,7 @@ class Search(NamedTuple):
             torch.cat(box, dim=1),
             None,
             _MOVE_EVALUATIONS,
+            self.hyperprior,
         )
 
     def _box(self, prior: Prior) -> Tensor:

@@ -22,6 +22,7 @@ from torch_spahm._rounds.stages import Record
 from torch_spahm.aggregation import Arrays, Sum
 from torch_spahm.errors import InputError
 from torch_spahm.gp._maths.factors import Factor, condition, merged
+from torch_spahm.gp._maths.hyperprior import Hyperprior, likeliest_noise
 from torch_spahm.gp._maths.metric import shortened
 from torch_spahm.gp._maths.points import enlarged
 from torch_spahm.gp._maths.posterior import Basis, Posterior
@@ -109,7 +110,8 @@ def refine(server: "GPAggregator") -> Sum:
         device = server.device or total["gram"].device
         asked, total = on_device(request(state), device), on_device(total, device)
         own, last = Refinement.read(state, device), Evidence.read(state, device)
-        return _finish(own, last, asked, server._prior_of(asked), total)
+        hyperprior = Hyperprior.find(state, device)
+        return _finish(own, last, asked, server._prior_of(asked), hyperprior, total)
 
     return Sum(REFINE, request=request, statistics=_statistics, check=_check, finish=finish)
 
@@ -161,7 +163,14 @@ def _check(asked: Arrays, statistics: Arrays) -> None:
             raise InputError("squared_error: expected a sum of at least 0")
 
 
-def _finish(own: Refinement, last: Factor, asked: Arrays, prior: Prior, total: Arrays) -> Arrays:
+def _finish(
+    own: Refinement,
+    last: Factor,
+    asked: Arrays,
+    prior: Prior,
+    hyperprior: Hyperprior | None,
+    total: Arrays,
+) -> Arrays:
     """Publish the posterior given the total, and take a step."""
     current, there = _read_request(asked, prior)
     basis, noise = current.basis, asked.get("noise")
@@ -170,13 +179,14 @@ def _finish(own: Refinement, last: Factor, asked: Arrays, prior: Prior, total: A
     if own.refined > 0:
         slope = total["gradient"] - _gradient(current, evidence)
     if noise is not None and total["num_rows"] > 0:  # one step of EM
-        weight = total["num_rows"] / total["squared_error"]
+        error = noise * total["squared_error"]
+        weight = noise / likeliest_noise(error, total["num_rows"], hyperprior)
         noise, evidence = noise / weight, evidence.weighted(weight)
     if noise is None and "known_noise" not in asked:
         own, evidence = _damp(own, current, evidence, last, asked["spare_points"])
 
     own = replace(own, refined=own.refined + 1)
-    own, moved = _step(own, basis, evidence, weight.mean() * slope)
+    own, moved = _step(own, basis, evidence, weight.mean() * slope, hyperprior)
     following = fused = FusedGP(condition(moved, [evidence])[0], noise)
     if own.refined > 1:  # the survey's sums suit the kernel learned from them better than the old
         fused = FusedGP(condition(basis, [evidence])[0], noise)
@@ -207,7 +217,7 @@ def _damp(
 
 
 def _step(
-    own: Refinement, basis: Basis, evidence: Factor, slope: Tensor
+    own: Refinement, basis: Basis, evidence: Factor, slope: Tensor, hyperprior: Hyperprior | None
 ) -> tuple[Refinement, Basis]:
     """Climb within a trust region, which narrows along each coordinate that turns back."""
     position, size = position_of(basis), len(basis.prior.hyperparameters)
@@ -217,7 +227,15 @@ def _step(
     slope = torch.cat([slope, torch.zeros_like(position[size:])])
     last = own.move if own.refined > 1 else None
     moved = ascend(
-        basis.prior, [position], [evidence], scale, box, slope, int(own.evaluations), last
+        basis.prior,
+        [position],
+        [evidence],
+        scale,
+        box,
+        slope,
+        int(own.evaluations),
+        hyperprior,
+        last,
     )
     move = position_of(moved) - position
     reach = own.reach * torch.where(move * own.move < 0, _SHRINK, _GROW)

@@ -1,6 +1,7 @@
 """The last round of the exact modes: sums over all the rows, at the fused points."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from torch_spahm._rounds.stages import Record
 from torch_spahm.aggregation import Arrays, Sum
+from torch_spahm.gp._maths.hyperprior import Hyperprior, likeliest_noise
 from torch_spahm.gp._maths.posterior import Basis
 from torch_spahm.gp._maths.prior import Prior
 from torch_spahm.gp._maths.search import basis_at, position_of
@@ -34,12 +36,13 @@ def begin(basis: Basis, fit_noise: bool) -> dict[str, Tensor]:
 def final_sums(server: "GPAggregator") -> Sum:
     def finish(state: Arrays, total: Arrays) -> Arrays:
         device = server.device or total["gram"].device
+        step = partial(likeliest_noise, hyperprior=Hyperprior.find(state, device))
         pending, state = Pending.read(state, device), on_device(state, device)
         basis = basis_at(server._prior_of(state), pending.position)
         sums = read_sums(on_device(total, device))
         noise = state.get("noise", torch.ones_like(sums.misfit))  # known noise is in the sums
         sums = sums.scaled(noise)
-        noise = sums.best_noise(noise) if pending.fit_noise else noise
+        noise = sums.best_noise(noise, step) if pending.fit_noise else noise
         posterior = sums.posterior(basis, noise)
         fused = FusedGP(posterior, noise if "noise" in state else None)
         bound = sums.bound(posterior.mean, posterior.root, noise) / sums.num_rows
