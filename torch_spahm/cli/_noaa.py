@@ -64,7 +64,7 @@ def noaa(
     ] = 300,
     refinement_rounds: Annotated[
         int | None,
-        Option(min=0, metavar="N", help="Rounds of refinement before the exact sums."),
+        Option(min=0, metavar="N", help="The most rounds of refinement before the exact sums."),
     ] = None,
     split: Annotated[
         Literal["rows", "stations", "future"],
@@ -86,6 +86,7 @@ def noaa(
     Default methods: persistence, linear, local-50, spahm, spahm-posterior, robust-bcm.
     Slower ones: spahm-exact, spahm-fine, spahm-personal, local-300, pooled, trees, neighbours,
     union-greedy, fedavg, exact-random, exact-kmeans, fine-clustered, fine-thinned, fine-random.
+    With yesterday's changes at nearby stations: spahm-nearby, linear-nearby, trees-nearby.
     """
     if bool(data) == download:
         raise InputError("Give either --data PATH or --download. To use neither: torch-spahm demo")

@@ -1,8 +1,9 @@
 """The methods of the table. They share one split, one set of local models and each federation."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +17,14 @@ from torch_spahm.experiments._study import track
 from torch_spahm.experiments.noaa import _baselines as baselines
 from torch_spahm.experiments.noaa import _fedavg, _fine_controls
 from torch_spahm.experiments.noaa._federation import Federated, federate
+from torch_spahm.experiments.noaa._framing import Framing
 from torch_spahm.experiments.noaa._scores import Fitted, Prediction, Predictor
-from torch_spahm.experiments.noaa._settings import FINE_METHODS, Settings
+from torch_spahm.experiments.noaa._settings import (
+    FINE_METHODS,
+    NEARBY_METHODS,
+    PAPERS_INPUTS,
+    Settings,
+)
 from torch_spahm.experiments.noaa._task import Rows, Split, pool
 from torch_spahm.gp._maths.fine_layer import FineLayer, join
 from torch_spahm.gp._maths.points import most_informative
@@ -37,7 +44,28 @@ class Trial:
     settings: Settings
     seed: int
     progress: Progress
+    least_lengthscales: Tensor | None = None
     federations: dict[str, Federated] = field(default_factory=dict)
+    framed: dict[Framing, "Trial"] = field(default_factory=dict)
+
+    def framing(self, method: str) -> Framing:
+        return Framing(self.settings.lag, self.settings.split == "future", method in NEARBY_METHODS)
+
+    def under(self, framing: Framing) -> "Trial":
+        """Return the trial of the methods that see the training rows in this way."""
+        if framing not in self.framed:
+            split = replace(self.split, train=[*map(framing, self.split.train)])
+            least = framing.least_lengthscales(split.train[0].x.shape[1])
+            self.framed[framing] = Trial(split, self.settings, self.seed, self.progress, least)
+        return self.framed[framing]
+
+    def fit(self, method: str) -> Fitted:
+        if method in PAPERS_INPUTS:
+            return FITTERS[method](self)
+        framing = self.framing(method)
+        fitted = FITTERS[method](self.under(framing))
+        restored = {each: framing.restored(each) for each in fitted.predictors}
+        return Fitted([restored[each] for each in fitted.predictors], fitted.costs)
 
     @cached_property
     def local_models(self) -> list[gp.SparseGP]:
@@ -56,7 +84,8 @@ class Trial:
         return len(run.arrays["atoms"])
 
     def train_locally(self, size: int) -> list[gp.SparseGP]:
-        budget = {
+        budget: dict[str, Any] = {
+            "min_lengthscales": self.least_lengthscales,
             "max_iterations": self.settings.local_iterations,
             "max_rows": self.settings.local_search_rows,
         }
@@ -65,7 +94,7 @@ class Trial:
 
     def matched(self, mode: str) -> Federated:
         if mode == "exact" and not FINE_METHODS.isdisjoint(self.settings.methods):
-            return self.matched("fine").before_fine_layer(self._aggregator(mode).num_rounds)
+            return self.matched("fine").before_fine_layer()
         if mode not in self.federations:
             self.federations[mode] = self.federate(mode)
         return self.federations[mode]
@@ -107,6 +136,10 @@ def _on_pooled_rows(fit: Callable[[Rows], Predictor], trial: Trial) -> Fitted:
     return trial.shared_by_all(fit(trial.pooled_rows), _pooling_costs(trial, 0))
 
 
+def _trees(trial: Trial) -> Fitted:
+    return _on_pooled_rows(partial(baselines.trees, seed=trial.seed), trial)
+
+
 def _local(size: int, trial: Trial) -> Fitted:
     models = trial.local_models if size == LOCAL_POINTS else trial.train_locally(size)
     points = np.mean([len(gp.get_inducing_points(model)) for model in models])
@@ -141,6 +174,7 @@ def _pooled(trial: Trial) -> Fitted:
         trial.seed,
         max_iterations=settings.pooled_iterations,
         max_rows=settings.pooled_search_rows,
+        min_lengthscales=trial.least_lengthscales,
     )
     return trial.shared_by_all(baselines.sparse_gp(model), _pooling_costs(trial, size))
 
@@ -208,8 +242,11 @@ FITTERS: Mapping[str, Callable[[Trial], Fitted]] = {
     "spahm-fine": partial(_fused, "fine"),
     "spahm-personal": _personal,
     "pooled": _pooled,
-    "trees": lambda trial: _on_pooled_rows(partial(baselines.trees, seed=trial.seed), trial),
+    "trees": _trees,
     "neighbours": partial(_on_pooled_rows, baselines.neighbours),
+    "spahm-nearby": lambda trial: _from_run(trial.federate("exact"), trial),
+    "linear-nearby": partial(_on_pooled_rows, baselines.linear),
+    "trees-nearby": _trees,
     "robust-bcm": _committee,
     "union-greedy": _union_greedy,
     "fedavg": _averaged,

@@ -4,17 +4,18 @@ import numpy as np
 from scipy.spatial import KDTree
 
 _EARTH_KM = 6371.0
-_STEP_KM = 500.0  # about a day's travel of a weather system, at 6 m/s
-_WIDTH_KM = 150.0
 _CUT = 2  # widths, past which a station is not read
-_DIRECTIONS = ((0, 0), (-1, 0), (0, 1), (1, 0), (0, -1))  # east and north, in steps
-
-REACH_KM = _STEP_KM + _CUT * _WIDTH_KM
-"""A state must be able to read the last two days of every station this near to one of its own."""
+_SLANT = 800 / 2**0.5  # a fast weather system goes 800 km in a day
+_REGIONS_KM = (  # east, north and width
+    *((0, 0, width) for width in (30, 150)),
+    *((east, north, 150) for east, north in ((-300, 0), (0, 300), (300, 0), (0, -300))),
+    *((east, north, 200) for east in (-_SLANT, _SLANT) for north in (-_SLANT, _SLANT)),
+)
+"""No region reaches past 1,200 km. The best of ten layouts for a line, in four test periods."""
 
 
 def nearby_changes(places: np.ndarray, days: np.ndarray, changes: np.ndarray) -> np.ndarray:
-    """Average the previous day's changes around each row, and to its west, north, east and south.
+    """Average the previous day's changes in ten regions around each row.
 
     Args:
         places: Longitudes and latitudes, (N, 2).
@@ -22,7 +23,7 @@ def nearby_changes(places: np.ndarray, days: np.ndarray, changes: np.ndarray) ->
         changes: Each row's own change since the day before, (N,). No row reads its own day's.
 
     Returns:
-        (N, 5). Where no station reported, as at sea, the mean shrinks to 0.
+        (N, 10). Where no station reported, as at sea, the mean shrinks to 0.
     """
     spots, spot = np.unique(places @ [1, 1j], return_inverse=True)
     east, north = np.radians(spots.real), np.radians(spots.imag)
@@ -35,10 +36,10 @@ def nearby_changes(places: np.ndarray, days: np.ndarray, changes: np.ndarray) ->
     np.add.at(totals, (spot, day + 1), changes)
     np.add.at(counts, (spot, day + 1), 1)
     columns = []
-    for direction in _DIRECTIONS:
-        centres = KDTree(tree.data + _STEP_KM * axes @ direction)
-        weights = centres.sparse_distance_matrix(tree, _CUT * _WIDTH_KM, output_type="coo_matrix")
-        weights.data = np.exp(-0.5 * (weights.data / _WIDTH_KM) ** 2)
+    for *offset, width in _REGIONS_KM:
+        centres = KDTree(tree.data + axes @ offset)
+        weights = centres.sparse_distance_matrix(tree, _CUT * width, output_type="coo_matrix")
+        weights.data = np.exp(-0.5 * (weights.data / width) ** 2)
         weights = weights.tocsr()
         columns.append((weights @ totals / (weights @ counts + 0.1))[spot, day])
     return np.column_stack(columns)

@@ -11,9 +11,9 @@ from rich.progress import Progress
 
 from torch_spahm import gp
 from torch_spahm.experiments._study import Repetition, Summary, run_study, track
-from torch_spahm.experiments.noaa._methods import FITTERS, Trial
+from torch_spahm.experiments.noaa._methods import Trial
 from torch_spahm.experiments.noaa._scores import mean_over_states, score_states
-from torch_spahm.experiments.noaa._settings import Settings
+from torch_spahm.experiments.noaa._settings import NEARBY_METHODS, Settings
 from torch_spahm.experiments.noaa._task import PLACE, Task, make_task, split_task
 from torch_spahm.plots import Figure, plot_fusion_map
 from torch_spahm.plots._day import plot_day
@@ -54,7 +54,8 @@ def run_noaa(
     progress: Progress,
 ) -> Summary:
     """Run the study on a table such as `read_gsod` returns. `source` says where that came from."""
-    task, title = make_task(weather, lag=settings.lag), describe(weather)
+    nearby = any(method in NEARBY_METHODS for method in settings.methods)
+    task, title = make_task(weather, lag=settings.lag, nearby=nearby), describe(weather)
     recorded = {
         "data": source,
         "simulated": is_simulated(weather),
@@ -78,7 +79,7 @@ def _repetition(
     by_state: ByState = {}
     for method in track(settings.methods, "Methods", progress):
         step, started = progress.add_task(method, total=None), time.process_time()
-        fitted = FITTERS[method](trial)
+        fitted = trial.fit(method)
         states = score_states(fitted.predictors, split)
         scores[method] = mean_over_states(states) | fitted.costs
         by_state[method] = {
@@ -89,7 +90,7 @@ def _repetition(
         progress.remove_task(step)
     details = {"cpu_seconds": seconds, "states": by_state}
     plots = {"map.png": partial(_draw, task, trial, by_state, title)}
-    if "fine" in trial.federations:
+    if any("fine" in framed.federations for framed in trial.framed.values()):
         plots["day.png"] = partial(_draw_day, task, trial, "Simulated" in title)
     return Repetition(scores, details, plots)
 
@@ -101,10 +102,11 @@ def _draw_day(task: Task, trial: Trial, is_made_up: bool) -> Figure:
     date = spreads.index.to_numpy()[spreads.argmax()]
     rows = task.rows.take(np.flatnonzero(dates == date))
     shown = {"Readings": rows.y.numpy()}
-    for name, mode in (("The shared model", "exact"), ("With the fine layer", "fine")):
-        shown[name] = (
-            gp.FusedGP.from_arrays(trial.matched(mode).arrays).predict(rows.x).mean.numpy()
-        )
+    for name, method in (
+        ("The shared model", "spahm-exact"),
+        ("With the fine layer", "spahm-fine"),
+    ):
+        shown[name] = trial.fit(method).predictors[0](rows).mean.numpy()
     trained_on = np.count_nonzero(trial.pooled_rows.dates() == date)
     title = (
         f"{pd.Timestamp(str(round(date))):%Y-%m-%d}{', simulated' * is_made_up}: "
@@ -116,6 +118,7 @@ def _draw_day(task: Task, trial: Trial, is_made_up: bool) -> Figure:
 def _draw(task: Task, trial: Trial, by_state: ByState, title: str) -> Figure:
     """Set the local models beside the paper's fusion, or beside the nearest methods that ran."""
     local = fused = None
+    trial = next((each for each in (trial, *trial.framed.values()) if each.federations), trial)
     if run := next(iter(trial.federations.values()), None):
         points = (gp.get_inducing_points(model)[:, PLACE] for model in trial.local_models)
         local = dict(zip(trial.split.states, points, strict=True))

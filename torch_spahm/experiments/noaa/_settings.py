@@ -11,6 +11,7 @@ Engine = Literal["embedded", "ray"]
 _BASELINES = ("persistence", "linear", "local-50")
 _ONE_ROUND = ("spahm", "spahm-posterior")
 _MANY_ROUNDS = ("spahm-exact", "spahm-fine", "spahm-personal")
+NEARBY_METHODS = ("spahm-nearby", "linear-nearby", "trees-nearby")
 _POOLED = ("pooled", "trees", "neighbours")
 _CONTROLS = ("robust-bcm", "union-greedy", "fedavg", "exact-random", "exact-kmeans")
 _FINE_CONTROLS = ("fine-clustered", "fine-thinned", "fine-random")
@@ -20,11 +21,13 @@ METHODS = (
     *_ONE_ROUND,
     *_MANY_ROUNDS,
     *_POOLED,
+    *NEARBY_METHODS,
     *_CONTROLS,
     *_FINE_CONTROLS,
 )
 FINE_METHODS = {"spahm-fine", "spahm-personal", *_FINE_CONTROLS}
-_NEED_YESTERDAY = ("persistence", "neighbours")
+PAPERS_INPUTS = {"persistence", "neighbours", "local-50", "local-300", "spahm"}
+_NEED_YESTERDAY = ("persistence", "neighbours", *NEARBY_METHODS)
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Settings:
         rows: Training rows in each state, or None for all that are not held out.
         lag: Whether the previous day's temperature is a feature.
         max_inducing: The most fused points. Past it, the most informative are kept.
-        refinement_rounds: In the methods that send exact sums, or None for their default.
+        refinement_rounds: The most, in the methods that send exact sums, or None for their default.
         learning_rows: The most rows of a state that this learning reads. The last sums read all.
         split: What is held out: any rows, some stations, or the last days.
         min_rows: The fewest rows that a point of the fine layer stands for.

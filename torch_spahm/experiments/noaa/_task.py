@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm.errors import InputError
+from torch_spahm.experiments.noaa._nearby import nearby_changes
 
 FEATURES = ("day", "month", "year", "latitude", "longitude", "elevation_m", "previous_temp_f")
 PLACE = [FEATURES.index("longitude"), FEATURES.index("latitude")]
@@ -23,17 +24,22 @@ _MOST_HELD_OUT = 0.1  # of a state's rows, for each of the two test sets
 
 @dataclass(frozen=True)
 class Rows:
-    """Features (N, D), temperatures (N,), and the previous day's temperatures (N,)."""
+    """Features (N, D), temperatures (N,), the previous day's (N,), and its `nearby_changes`."""
 
     x: Tensor
     y: Tensor
     previous: Tensor
+    nearby: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.y)
 
+    @property
+    def parts(self) -> list[Tensor]:
+        return [part for part in vars(self).values() if part is not None]
+
     def take(self, index: np.ndarray) -> "Rows":
-        return Rows(self.x[index], self.y[index], self.previous[index])
+        return Rows(*(part[index] for part in self.parts))
 
     def dates(self) -> np.ndarray:
         """Return each row's date as the number YYYYMMDD, (N,)."""
@@ -41,7 +47,7 @@ class Rows:
 
 
 def pool(parts: Sequence[Rows]) -> Rows:
-    return Rows(*map(torch.cat, zip(*((p.x, p.y, p.previous) for p in parts), strict=True)))
+    return Rows(*map(torch.cat, zip(*(rows.parts for rows in parts), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,7 @@ class Split:
     test_usa: Rows
 
 
-def make_task(weather: pd.DataFrame, *, lag: bool) -> Task:
+def make_task(weather: pd.DataFrame, *, lag: bool, nearby: bool = False) -> Task:
     """Keep the rows that have a previous day, even without `lag`, so both tasks have one set."""
     station = pd.factorize(weather["station"])[0]
     day = weather["date"].to_numpy().astype("datetime64[D]").astype(np.int64)
@@ -98,7 +104,10 @@ def make_task(weather: pd.DataFrame, *, lag: bool) -> Task:
     west = longitude.where(longitude <= 0, longitude - 360)  # the Aleutians cross 180°
     columns = [dates.day, dates.month, dates.year, kept["latitude"], west, kept["elevation_m"]]
     x = np.column_stack([*columns, previous] if lag else columns)
-    rows = Rows(*map(torch.from_numpy, (x, temperature[usable], previous)))
+    parts = [x, temperature[usable], previous]
+    if nearby:
+        parts.append(nearby_changes(x[:, PLACE], day[usable], temperature[usable] - previous))
+    rows = Rows(*map(torch.from_numpy, parts))
     groups = kept.groupby("state").indices
     return Task(rows, {str(state): np.asarray(index) for state, index in groups.items()})
 

@@ -76,6 +76,7 @@ def fit_sparse_gp(
     *,
     max_iterations: int = 300,
     max_rows: int = 20_000,
+    min_lengthscales: Any = None,
 ) -> SparseGP:
     """Train a `SparseGP` by L-BFGS on the collapsed bound, and return it in eval mode.
 
@@ -91,6 +92,8 @@ def fit_sparse_gp(
         max_iterations: The budget of L-BFGS iterations.
         max_rows: The search uses a random subsample of this many rows. The posterior at the
             parameters that it finds always uses every row.
+        min_lengthscales: The shortest that each feature's may be, (D,). The model keeps them as a
+            constraint, which a server respects.
     """
     require_count(num_inducing, "num_inducing")
     require_count(max_iterations, "max_iterations")
@@ -98,19 +101,27 @@ def fit_sparse_gp(
     names, (x, y) = column_names(x), as_rows(x, y)
     inputs, x_centre, x_scale = _standardize(x.cpu().numpy())
     targets, y_centre, y_scale = _standardize(y.cpu().numpy())
+    least = np.zeros_like(x_scale)
+    if min_lengthscales is not None:
+        least = as_inputs([[*min_lengthscales]], "min_lengthscales", len(least))[0].cpu().numpy()
     random = np.random.default_rng(seed)
     sample = random.permutation(len(inputs))[:max_rows]
+
+    shortest = np.maximum(1.001 * least / x_scale, 1e-2)  # on its bound, a raw value is infinite
 
     # On small matrices, BLAS threads cost more than they save.
     with threadpool_limits(1 if num_inducing * len(sample) < 1e6 else None):
         start = _starting_points(inputs[sample], num_inducing, random)
-        found = _maximize_bound(start, inputs[sample], targets[sample], max_iterations)
+        found = _maximize_bound(start, inputs[sample], targets[sample], max_iterations, shortest)
 
     model = SparseGP(found.points * x_scale + x_centre)
     variance = np.exp(found.log_variance) * y_scale**2
     model.mean_module.constant = torch.tensor(found.mean * y_scale + y_centre)
     model.covar_module.outputscale = torch.tensor(variance)
     lengthscale = np.exp(found.log_lengthscale) * x_scale
+    if least.any():
+        bound = gpytorch.constraints.GreaterThan(torch.tensor(least)).double()
+        model.covar_module.base_kernel.register_constraint("raw_lengthscale", bound)
     model.covar_module.base_kernel.lengthscale = torch.tensor(lengthscale)
     model.likelihood.noise = torch.tensor(np.exp(found.log_noise) * y_scale**2)
     strategy = model.variational_strategy
@@ -146,7 +157,7 @@ def _starting_points(x: np.ndarray, count: int, random: np.random.Generator) -> 
 
 
 def _maximize_bound(
-    points: np.ndarray, x: np.ndarray, y: np.ndarray, max_iterations: int
+    points: np.ndarray, x: np.ndarray, y: np.ndarray, max_iterations: int, shortest: np.ndarray
 ) -> Parameters:
     width = x.shape[1]
     # Every row bears on a hyperparameter and few on a point, so their curvatures differ widely.
@@ -170,12 +181,13 @@ def _maximize_bound(
         return -value / len(x), (pull - pack(gradient) * stretch) / len(x)
 
     # Along a feature that hardly matters, unbounded points drift far from the rows they stand for.
-    low, high = (np.broadcast_to(edge, points.shape) for edge in (x.min(0) - 0.1, x.max(0) + 0.1))
-    lower = Parameters(low, np.full(width, np.log(1e-2)), np.log(1e-6), np.log(1e-6), -10.0)
-    upper = Parameters(high, np.full(width, np.log(1e3)), np.log(1e2), np.log(1e1), 10.0)
+    edges = np.stack([x.min(0), x.max(0)]) + [[-0.1], [0.1]] * (np.ptp(x, axis=0) > 0)
+    low, high = (np.broadcast_to(edge, points.shape) for edge in edges)
+    lower = Parameters(low, np.log(shortest), np.log(1e-6), np.log(1e-6), -10.0)
+    upper = Parameters(high, np.log(shortest.clip(1e3)), np.log(1e2), np.log(1e1), 10.0)
     # Start where neighbouring points are well correlated, whatever their number and dimension.
     spacing = np.median(KDTree(points).query(points, k=2)[0][:, 1]) if len(points) > 1 else 1.0
     start = Parameters(points, np.full(width, np.log(2 * spacing)), 0.0, np.log(_START_NOISE), 0.0)
     first, least, most = (pack(each) / stretch for each in (start, lower, upper))
     options = {"maxiter": max_iterations, "maxcor": 20, "ftol": 1e-8, "gtol": 1e-7}
-    return unpack(minimize(loss, [first], least, most, **options)[0])
+    return unpack(minimize(loss, [first.clip(least, most)], least, most, **options)[0])

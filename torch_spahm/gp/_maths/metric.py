@@ -50,7 +50,9 @@ def log_spreads(prior: Prior, points: Tensor) -> Tensor:
     found = torch.full_like(prior.hyperparameters, torch.nan)
     if "custom" in prior.blueprint:
         return found
-    spread = prior.units.inward(points).std(0, correction=0)
+    inputs = prior.units.inward(points)
+    spread = inputs.std(0, correction=0)
+    spread = spread * (spread > 1e-10 * inputs.abs().amax(0))  # a constant, but for rounding
     for slot, value in split(found, prior.slots):
         if slot.name == "raw_lengthscale" and not hasattr(slot.module, "raw_period_length"):
             own = spread if slot.module.active_dims is None else spread[slot.module.active_dims]
