@@ -24,6 +24,11 @@ def fields_from_version_2(fields: dict[str, Any]) -> dict[str, Any]:
     settings = dict(fields["settings"])
     if settings.get("learning_steps") is not None:  # which set the rounds of refinement to 0
         del settings["refinement_rounds"]
+    elif (
+        settings.get("mode") in ("exact", "personal", "fine")
+        and settings.get("refinement_rounds") == 2
+    ):
+        del settings["refinement_rounds"]  # the default, which was a count and is now a cap
     played = [about["stage"] for about in fields["matches"]]
     return fields | {"settings": settings, "played": played, "failed": [], "summed": {}}
 

@@ -15,12 +15,13 @@ from torch_spahm.gp._modes import MODES
 from torch_spahm.gp._result.fused import prior_of
 from torch_spahm.gp._rows import as_inputs
 from torch_spahm.gp._stages import fine, match
-from torch_spahm.gp._stages.refine import refine
+from torch_spahm.gp._stages.refine import has_settled, refine
 from torch_spahm.gp._stages.sums import final_sums
 
 
 def _refined(s: "GPAggregator") -> list[Step]:
-    return [match.points(s, match.start), Repeat([refine(s)], s.refinement_rounds)]
+    until = has_settled if s._asks.is_exact else None
+    return [match.points(s, match.start), Repeat([refine(s)], s.refinement_rounds, until)]
 
 
 def _exact(s: "GPAggregator") -> list[Step]:
@@ -49,7 +50,8 @@ class GPAggregator(Program):
             with two more rounds, which add a layer of short-range points for what it leaves out.
         max_inducing: The most fused points. Past it, the most informative are kept.
         num_inducing: Exactly how many fused points, up to 8,192, whatever the match finds.
-        refinement_rounds: By default 10 in the refine mode, and 2 in the exact modes.
+        refinement_rounds: 10 by default. The exact modes stop sooner, once a round raises the
+            pooled bound by under 0.002 a row. With 0 they have only the match and the sums.
         learning_rows: The most rows of one client that the exact modes' refinement reads. The last
             sums read all.
         min_rows: In the fine mode, the fewest rows that one of a client's points may stand for.

@@ -55,6 +55,11 @@ class Layout(NamedTuple):
     def values(self, atoms: Tensor) -> Tensor:
         return atoms[:, self.width :].T.reshape(*self.tasks, -1)
 
+    def own_values(self, atoms: Tensor, points: Tensor) -> Tensor:
+        """Return each task's values at a factor's `points`, which may be that task's own."""
+        values = self.values(atoms)
+        return values if points.ndim == 2 else values.unflatten(1, (len(points), -1)).diagonal().T
+
 
 def on_device(arrays: Arrays, device: torch.device | str | None) -> dict[str, Tensor]:
     """Move arrays, as float64. Text and counts stay integers."""

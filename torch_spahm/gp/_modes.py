@@ -12,7 +12,7 @@ from torch_spahm.errors import InputError
 class Plan(NamedTuple):
     """How a mode refines. Bytes grow as the square of the points, and time with the evaluations."""
 
-    rounds: int  # by default
+    rounds: int  # at most, by default
     spare: float  # points for each fused one
     evaluations: int  # of the bound, in each of the server's searches
 
@@ -29,16 +29,16 @@ class Mode(NamedTuple):
         return {"mode": torch.tensor([*MODES].index(self.name))}
 
 
-_FEW_ROUNDS = Plan(2, 1.45, 80)
+_EXACT = Plan(10, 1.45, 80)
 MODES = {  # messages and files hold a position here, so the order never changes
     mode.name: mode
     for mode in (
         Mode("paper", sends_factor=False),
         Mode("posterior"),
-        Mode("exact", _FEW_ROUNDS, is_exact=True),
-        Mode("personal", _FEW_ROUNDS, is_exact=True, is_personal=True),
+        Mode("exact", _EXACT, is_exact=True),
+        Mode("personal", _EXACT, is_exact=True, is_personal=True),
         Mode("refine", Plan(10, 3.0, 40)),
-        Mode("fine", _FEW_ROUNDS, is_exact=True, is_fine=True),
+        Mode("fine", _EXACT, is_exact=True, is_fine=True),
     )
 }
 

@@ -33,10 +33,10 @@ class Federated:
             "bytes_per_client": sum(self.sent),
         }
 
-    def before_fine_layer(self, rounds: int) -> "Federated":
-        """Return what a run of the exact mode, which takes `rounds`, would have."""
+    def before_fine_layer(self) -> "Federated":
+        """Return what a run of the exact mode would have."""
         shared = {name: value for name, value in self.arrays.items() if not name.endswith("/fine")}
-        return Federated(shared, self.sent[:rounds])
+        return Federated(shared, self.sent[: -2 if "share/fine" in self.arrays else -1])
 
 
 def federate(

@@ -24,9 +24,9 @@ class Framing:
 
     Attributes:
         lag: Whether yesterday's temperature may be used. Without it the target is the temperature.
-        is_forecast: Whether the test days are new. Then the date, which finds a known day's weather,
-            gives way to the season, as a sine and a cosine, and the change is divided by its usual
-            size in that season.
+        is_forecast: Whether the test days are new. Then the date, which finds a known day's
+            weather, gives way to the season, as a sine and a cosine, and the change is divided by
+            its usual size in that season.
         nearby: Whether yesterday's changes at nearby stations are inputs too.
     """
 

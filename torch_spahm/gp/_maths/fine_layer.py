@@ -39,7 +39,7 @@ class FineLayer:
         rows: (L,) their number, which is the value's precision in units of one row's.
         lengthscales: (D,).
         share: ().
-        blur: () the variance that averaging rows into points adds near them, if any was seen.
+        blur: () the variance near the points from averaging rows, or from sites that disagree.
     """
 
     atoms: Tensor

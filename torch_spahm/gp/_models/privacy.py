@@ -119,8 +119,8 @@ def _warn(is_row: Tensor, is_close: Tensor) -> None:
         verb = "are" if count == is_row.sum() else "have barely left"
         warnings.warn(
             f"{count} of this model's {len(is_row)} inducing points {verb} rows of its training "
-            "inputs, and will be sent to the server. Start them elsewhere, such as on a grid or at "
-            "averages of rows.",
+            "inputs, and will be sent to the server. The fused GP may hold them too. Start them "
+            "elsewhere, or fuse GPClients under the default Policy, which moves them.",
             PrivacyWarning,
             stacklevel=5,
         )

@@ -23,6 +23,7 @@ from torch_spahm.gp._messages import (
     write_prior,
 )
 from torch_spahm.gp._models import ModelView
+from torch_spahm.gp._models.hyperpriors import write_hyperprior
 from torch_spahm.gp._models.likelihoods import known_noise, learned_mixing
 from torch_spahm.gp._models.local import Local
 from torch_spahm.gp._models.privacy import allowed_points
@@ -107,10 +108,10 @@ def _warn_of_doubts(site: Local, mode: Mode, posterior: Posterior) -> None:
 
 
 def _describe(view: ModelView, hyperparameters: Tensor) -> dict[str, Tensor]:
-    about = write_limits(view.limits(), hyperparameters)
+    about = write_limits(view.limits(), hyperparameters) | write_hyperprior(view)
     if view.likelihood is not None:
         about["likelihood"] = pack_words([type(view.likelihood).__name__])
-    if not view.holder.inducing_points.requires_grad:
+    if not view.learns_points:
         about["fixed_points"] = torch.tensor(1)
     if known_noise(view.likelihood) is not None:
         about["known_noise"] = torch.tensor(1)
@@ -156,7 +157,8 @@ def of_posterior(
 
 
 def without_factor(upload: Arrays) -> Arrays:
-    return {k: v for k, v in upload.items() if k not in ("precision_root", "targets", "limits")}
+    unused = ("precision_root", "targets", "limits", "hyperprior")
+    return {k: v for k, v in upload.items() if k not in unused}
 
 
 def _warn_if_undertrained(posterior: Posterior, sums: Sums | None) -> None:

@@ -31,6 +31,7 @@ POINTS = "match/fine"
 # The clients send this many times the budget, and the match decides where points can be spared.
 _SURPLUS = 3
 _CHECKED_ROWS = 1000
+_HELD_OUT = 5  # one point in so many
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ def scales(server: "GPAggregator") -> Match:
 
     def upload(site: Local, shared: Shared) -> Arrays:
         x, residuals, coarse = _residuals(site, shared)
-        own = learn_scales(x, residuals, coarse)
+        # Among its own rows, a site's level would pass for structure that they all share.
+        own = learn_scales(x, residuals - residuals.mean(), coarse)
         if not site.can_show(shared.policy):
             own = own._replace(gain=0.0, gain_variance=0.0)
         if own.gain <= 0:  # its position would not be used
@@ -91,7 +93,9 @@ def points(server: "GPAggregator") -> Match:
         device = server.device or replies[0]["atoms"].device
         replies = [on_device(reply, device) for reply in replies]
         local = join(on_device(state, device), replies)
-        layer, assignments = _fuse(local, replies, server.max_fine_points, server.seed)
+        layer, assignments = _fuse(
+            local, replies, state["noise"].to(device), server.max_fine_points, server.seed
+        )
         return Aggregate({**state, **layer.write()}, assignments)
 
     return Match(POINTS, request=request, upload=_upload_points, check=check, combine=combine)
@@ -140,7 +144,7 @@ def _misfit(layer: FineLayer, x: Tensor, residuals: Tensor, noise: Tensor) -> Te
 
 
 def _fuse(
-    local: FineLayer, replies: Sequence[Arrays], max_points: int, seed: int
+    local: FineLayer, replies: Sequence[Arrays], noise: Tensor, max_points: int, seed: int
 ) -> tuple[FineLayer, Sequence[Tensor]]:
     """Match the points in the kernel's metric, and average the copies."""
     sizes = [len(reply["atoms"]) for reply in replies]
@@ -150,7 +154,20 @@ def _fuse(
     # Points are copies within their own rows' spread, or where noise hides the difference.
     radius = max(math.sqrt(fits["scatter"] / local.rows.sum()), 1 - float(local.share))
     labels = match(local, sizes, radius, max_points, seed)
-    layer, (excess, nearness) = refitted(average(local, labels), local), fits["misfit"]
-    if excess > 0 and nearness > 0:
-        layer = replace(layer, blur=(excess / nearness).clamp_max(layer.share))
-    return layer, labels.split(sizes)
+    layer = refitted(average(local, labels), local)
+    found = [(fits["misfit"], layer.share), (_between_sites(local, noise), torch.inf)]
+    blurs = [(more / near).clamp_max(most) for (more, near), most in found if min(more, near) > 0]
+    return replace(layer, blur=max(blurs, default=None)), labels.split(sizes)
+
+
+def _between_sites(local: FineLayer, noise: Tensor) -> Tensor:
+    """As `_misfit`, for points held out from all the sites'. It shows where neighbours disagree."""
+    if len(local) < _HELD_OUT:
+        return noise.new_zeros(2)
+    index = torch.arange(len(local), device=noise.device)
+    is_held = index % max(len(local) // _CHECKED_ROWS, _HELD_OUT) == 0
+    held, rest = local.take(is_held), local.take(~is_held)
+    given = rest.condition(held.atoms)
+    errors = (held.values - rest.mean(given)).square() / noise
+    excess = errors - ((1 - local.share) / held.rows + given.variance)
+    return torch.stack([excess.sum(), (1 - given.variance / local.share).sum()])

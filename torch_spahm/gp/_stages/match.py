@@ -12,9 +12,11 @@ from torch_spahm._columns import read_names, write_names
 from torch_spahm._rounds.aggregator import public
 from torch_spahm.aggregation import Aggregate, Arrays, Match, Shared
 from torch_spahm.errors import InputError
+from torch_spahm.gp._maths.disagreement import disagreement
 from torch_spahm.gp._maths.factors import Factor, median, widened
+from torch_spahm.gp._maths.hyperprior import OFFSETS
 from torch_spahm.gp._maths.linalg import pack_lower, unpack_lower
-from torch_spahm.gp._maths.posterior import Posterior
+from torch_spahm.gp._maths.posterior import Basis, Posterior
 from torch_spahm.gp._maths.prior import Prior, decode, summarize
 from torch_spahm.gp._messages import (
     MAX_POINTS,
@@ -39,6 +41,9 @@ from torch_spahm.gp._stages.placing import Matched, Search, match_atoms, paper_f
 
 if TYPE_CHECKING:
     from torch_spahm.gp._aggregator import GPAggregator
+
+
+_DISAGREEMENT_STEPS = 3  # factors that count for less are fitted less closely, which shows more
 
 
 class Uploads(NamedTuple):
@@ -120,16 +125,35 @@ def values(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
 
 
 def posteriors(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
-    """Multiply the sites' factors, and widen the result for what they all miss."""
+    """Multiply the sites' factors, and widen the result for what they all miss or disagree on."""
     search = Search.of([*map(narrowed, sent.each)], sent.prior)
     matched, basis = place(server, sent.each, search, sent.prior, sent.room)
-    posterior = narrow = search.posterior(basis)
+    noise, weight = _with_disagreement(sent, search, basis)
+    posterior = narrow = search.weighted(weight).posterior(basis)
     if any(NARROW + "targets" in upload for upload in sent.each):
         # An earlier fusion's error stays in the intervals, but costs it no weight.
-        wide = Search.of(sent.each, sent.prior).posterior(basis)
+        wide = Search.of(sent.each, sent.prior).weighted(weight).posterior(basis)
         posterior = Posterior(basis, posterior.mean, wide.root)
-    fused = FusedGP(widened(posterior, search.factors), sent.noise)
+    fused = FusedGP(widened(posterior, search.weighted(weight).factors), noise)
     return matched, write_fused(fused) | {"narrow_root": pack_lower(narrow.root)}
+
+
+def _with_disagreement(sent: Uploads, search: Search, basis: Basis) -> tuple[Tensor | None, Tensor]:
+    """Return the noise of the pooled rows, and what that leaves of each factor's precision."""
+    weight = basis.points.new_ones(basis.prior.tasks)
+    if sent.noise is None and not all("known_noise" in upload for upload in sent.each):
+        return None, weight  # labels have no noise to add it to
+    layout = Layout(basis.prior.width, basis.prior.tasks)
+    means = [
+        layout.own_values(u["atoms"], f.points)
+        for u, f in zip(sent.each, search.factors, strict=True)
+    ]
+    for _ in range(_DISAGREEMENT_STEPS):
+        between = disagreement(search.weighted(weight).posterior(basis), search.factors, means)
+        weight = 1 / (1 + between)
+        if not between.any():
+            break
+    return None if sent.noise is None else sent.noise / weight, weight
 
 
 def start(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
@@ -139,6 +163,7 @@ def start(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
     fused = FusedGP(search.posterior(basis), sent.noise)
     noises = [upload["noise"] for upload in sent.each if "noise" in upload]
     state = write_fused(fused) | sums.begin(basis, any((own != noises[0]).any() for own in noises))
+    state |= search.hyperprior.write() if search.hyperprior else {}
     if server.refinement_rounds:
         state |= refine.begin(server, fused, search, sent.room)
     return matched, state
@@ -173,6 +198,9 @@ def _check(server: "GPAggregator", reply: Arrays) -> None:
         shapes["noise"] = layout.tasks
     if "limits" in reply:
         shapes["limits"] = (2, *shapes["hyperparameters"])
+    if "hyperprior" in reply:
+        count = shapes["hyperparameters"][0] + reply.get("noise", atoms[:0]).numel()
+        shapes["hyperprior"] = (count, len(OFFSETS))
     require_shapes(reply, shapes)
     if has_noise and not (reply["noise"] > 0).all():
         raise InputError(f"noise: expected a positive variance, got {reply['noise'].tolist()}")

@@ -47,6 +47,9 @@ _GROW, _SHRINK = 1.2, 0.5
 # curvatures from 1 to 2 times those assumed, the fastest step is 2 / (1 + 2).
 _DAMPING = 2 / 3
 _HALVINGS = 8
+_GAIN = "_gain"
+_SETTLED = 2e-3  # nats a row, which is 0.2% of the RMSE
+_LEAST_ROWS = 500  # so that a gain of under one nat never counts
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,15 @@ def refine(server: "GPAggregator") -> Sum:
 
     return Sum(
         REFINE, request=request, statistics=_statistics, features=_size, check=_check, finish=finish
+    )
+
+
+def has_settled(state: Arrays) -> bool:
+    """Whether the last step all but failed to raise the pooled bound. The survey's cannot tell."""
+    return (
+        _GAIN in state
+        and Refinement.read(state).refined.item() > 1
+        and float(state[_GAIN]) < _SETTLED
     )
 
 
@@ -195,10 +207,12 @@ def _finish(
 
     own = replace(own, refined=own.refined + 1)
     own, moved = _step(own, basis, evidence, weight.mean() * slope, hyperprior)
-    following = fused = FusedGP(condition(moved, [evidence])[0], noise)
-    if own.refined > 1:  # the survey's sums suit the kernel learned from them better than the old
-        fused = FusedGP(condition(basis, [evidence])[0], noise)
-    state = _next_state(own, evidence, following, moved.prior)
+    (before, low), (after, high) = (condition(each, [evidence]) for each in (basis, moved))
+    # The survey's sums suit the kernel learned from them better than the old.
+    fused = FusedGP(before if own.refined > 1 else after, noise)
+    state = _next_state(own, evidence, FusedGP(after, noise), moved.prior)
+    gain = high - low + slope @ (moved.prior.hyperparameters - prior.hyperparameters)
+    state[_GAIN] = gain / total["num_rows"].clamp_min(_LEAST_ROWS) / weight.numel()
     return state | write_fused(fused) | final.begin(moved, noise is not None)
 
 
