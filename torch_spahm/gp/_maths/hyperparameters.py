@@ -17,6 +17,9 @@ from torch_spahm.errors import InputError
 TRANSFORMS = ("input_transform", "outcome_transform")
 """Where BoTorch keeps what a prior holds as its `Units`."""
 
+HELD = "fused_posterior"
+"""Where a model with no inducing points of its own keeps a fused GP."""
+
 _NOT_OF_THE_PRIOR = (
     Interval,
     gpytorch.priors.Prior,
@@ -57,6 +60,9 @@ class Slot(NamedTuple):
         edges = [value.new_tensor(-torch.inf), value.new_tensor(torch.inf)]
         if self.constraint is not None:
             edges = [self.constraint.lower_bound.to(value), self.constraint.upper_bound.to(value)]
+        name = f"{self.name.removeprefix('raw_')}_prior"
+        if isinstance(prior := getattr(self.module, name, None), gpytorch.priors.UniformPrior):
+            edges = [edges[0].maximum(prior.low.to(value)), edges[1].minimum(prior.high.to(value))]
         both = torch.stack([edge.expand(self.tensor.shape).reshape(-1) for edge in edges])
         return both.log() if self.positive else both
 
@@ -117,5 +123,5 @@ def _walk(module: Any) -> Iterator[torch.nn.Module]:
     elif not isinstance(module, _NOT_OF_THE_PRIOR):
         yield module
         for name, child in module.named_children():
-            if name not in TRANSFORMS:
+            if name not in (HELD, *TRANSFORMS):
                 yield from _walk(child)
