@@ -76,6 +76,10 @@ def noaa(
     fine_points: Annotated[
         int, Option(min=1, metavar="N", help="The most points in the fine layer.")
     ] = 50_000,
+    epsilon: Annotated[
+        float,
+        Option(min=1e-3, max=1e3, metavar="E", help="The privacy loss of the method private."),
+    ] = 1.0,
     engine: Engine = "embedded",
     seed: Seed = 0,
     repeats: Repeats = 1,
@@ -86,6 +90,7 @@ def noaa(
     Default methods: persistence, linear, local-50, spahm, spahm-posterior, robust-bcm.
     Slower ones: spahm-exact, spahm-fine, spahm-personal, local-300, pooled, trees, neighbours,
     union-greedy, fedavg, exact-random, exact-kmeans, fine-clustered, fine-thinned, fine-random.
+    Under differential privacy: private.
     With yesterday's changes at nearby stations: spahm-nearby, linear-nearby, trees-nearby.
     """
     if bool(data) == download:
@@ -110,6 +115,7 @@ def noaa(
         split=split,
         min_rows=min_rows,
         fine_points=fine_points,
+        epsilon=epsilon,
     )
     prepare_folder(out)
     with progress_bars() as progress:

@@ -18,11 +18,12 @@ from torch_spahm.experiments.noaa import _baselines as baselines
 from torch_spahm.experiments.noaa import _fedavg, _fine_controls
 from torch_spahm.experiments.noaa._federation import Federated, federate
 from torch_spahm.experiments.noaa._framing import Framing
+from torch_spahm.experiments.noaa._private import public_bounds, seasonal
 from torch_spahm.experiments.noaa._scores import Fitted, Prediction, Predictor
 from torch_spahm.experiments.noaa._settings import (
     FINE_METHODS,
     NEARBY_METHODS,
-    PAPERS_INPUTS,
+    UNFRAMED,
     Settings,
 )
 from torch_spahm.experiments.noaa._task import Rows, Split, pool
@@ -60,7 +61,7 @@ class Trial:
         return self.framed[framing]
 
     def fit(self, method: str) -> Fitted:
-        if method in PAPERS_INPUTS:
+        if method in UNFRAMED:
             return FITTERS[method](self)
         framing = self.framing(method)
         fitted = FITTERS[method](self.under(framing))
@@ -229,6 +230,20 @@ def _averaged(trial: Trial) -> Fitted:
     return trial.shared_by_all(predictor, _costs(len(points), rounds, turns * size))
 
 
+def _private(trial: Trial) -> Fitted:
+    lag, (bounds, targets) = trial.settings.lag, public_bounds(trial.settings.lag)
+    data = [seasonal(rows, lag) for rows in trial.split.train]
+    fused = gp.fuse_private(data, (*bounds,), targets, trial.settings.epsilon)
+
+    def predict(rows: Rows) -> Prediction:
+        change = fused.predict(seasonal(rows, lag)[0], observation_noise=True)
+        return Prediction(change.mean + lag * rows.previous, change.variance)
+
+    size = len(fused.counts)
+    sent = 16 * ((size + 1) * (size + 2) // 2 + 3)  # a masked triangle, and three counts
+    return trial.shared_by_all(predict, _costs(size, 1, sent))
+
+
 def _fine_control(reduce: Callable[[FineLayer, int, int], FineLayer], trial: Trial) -> Fitted:
     run = trial.matched("fine")
     if count := len(run.arrays.get("atoms/fine", ())):
@@ -256,6 +271,7 @@ FITTERS: Mapping[str, Callable[[Trial], Fitted]] = {
     "robust-bcm": _committee,
     "union-greedy": _union_greedy,
     "fedavg": _averaged,
+    "private": _private,
     "exact-random": _exact_at_random,
     "exact-kmeans": _exact_at_kmeans,
     "fine-clustered": partial(_fine_control, _fine_controls.clustered),

@@ -1,8 +1,10 @@
 """What a run of the study does, and how hard each part trains."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Literal
 
+from torch_spahm.errors import InputError
 from torch_spahm.experiments._study import choose_methods
 from torch_spahm.experiments.noaa._task import HoldOut
 
@@ -24,9 +26,10 @@ METHODS = (
     *NEARBY_METHODS,
     *_CONTROLS,
     *_FINE_CONTROLS,
+    "private",
 )
 FINE_METHODS = {"spahm-fine", "spahm-personal", *_FINE_CONTROLS}
-PAPERS_INPUTS = {"persistence", "neighbours", "local-50", "local-300", "spahm"}
+UNFRAMED = {"persistence", "neighbours", "local-50", "local-300", "spahm", "private"}
 _NEED_YESTERDAY = ("persistence", "neighbours", *NEARBY_METHODS)
 
 
@@ -44,6 +47,7 @@ class Settings:
         min_rows: The fewest rows that a point of the fine layer stands for.
         fine_points: The most points in the fine layer.
         fedavg_rounds: The rounds of federated averaging.
+        epsilon: The privacy loss of the method `private`.
         test_rows: The size of the USA test set, and of the states' own test sets together.
         local_iterations: The L-BFGS budget of each state's model.
         local_search_rows: The most rows that this search sees. The posterior uses them all.
@@ -62,6 +66,7 @@ class Settings:
     min_rows: int = 3
     fine_points: int = 50_000
     fedavg_rounds: int = 100
+    epsilon: float = 1.0
     test_rows: int = 10_000
     local_iterations: int = 200
     local_search_rows: int = 10_000
@@ -73,10 +78,21 @@ def noaa_settings(methods: str | None, *, lag: bool, **options: Any) -> Settings
     chosen = choose_methods(methods, METHODS, default=(*_BASELINES, *_ONE_ROUND, "robust-bcm"))
     # Without the lag, these see what no other may, and so run only if they are named.
     unfair = [name for name in _NEED_YESTERDAY if not lag and name not in (methods or "").lower()]
-    return Settings([name for name in chosen if name not in unfair], lag=lag, **options)
+    return Settings(
+        [name for name in _usable(chosen, methods) if name not in unfair], lag=lag, **options
+    )
+
+
+def _usable(chosen: list[str], methods: str | None) -> list[str]:
+    """Leave `private` out of all the methods if its extra is missing, and refuse it by name."""
+    if "private" in chosen and not find_spec("opendp"):
+        if "private" in (methods or "").lower():
+            raise InputError("The method private needs OpenDP: install torch-spahm[private].")
+        return [name for name in chosen if name != "private"]
+    return chosen
 
 
 def demo_settings(methods: str | None, engine: Engine) -> Settings:
     chosen = choose_methods(methods, METHODS, default=(*_BASELINES, "spahm", "spahm-fine"))
     budget: dict[str, Any] = {"max_inducing": 150, "refinement_rounds": 0, "local_iterations": 30}
-    return Settings(chosen, rows=None, engine=engine, test_rows=2000, **budget)
+    return Settings(_usable(chosen, methods), rows=None, engine=engine, test_rows=2000, **budget)
