@@ -175,3 +175,18 @@ def test_a_tally_gives_back_each_labels_count(counts):
     rows = {fingerprint(label, b"salt"): count for label, count in counts.items()}
     total = sum(tally({mark: (1, j) for mark, n in rows.items() if n >= j}) for j in range(1, 10))
     assert read_tally(total) == {mark: (n, n * (n + 1) // 2) for mark, n in rows.items()}
+
+
+def test_a_site_whose_partner_never_greets_is_asked_for_nothing():
+    sites = [Site(TOTAL, own, num_rows=9) for own in draw(0, 2)]
+    wire = Wire(sites, lambda site, kind, server_round: site == 1)
+    with pytest.raises(InputError, match="no result"):
+        wire.run(Program(TOTAL))
+    assert wire.heard[0]
+    assert not wire.arrays(0)
+
+
+@pytest.mark.parametrize(("rows", "rule"), [([None], "masks"), ([1, 0], "min_rows")])
+def test_an_empty_site_or_an_unknown_size_hides_no_row(rows, rule):
+    with pytest.raises(PolicyError, match=rule):
+        run_rounds(Program(TOTAL), [Site(TOTAL, np.ones(2), num_rows=count) for count in rows])

@@ -93,8 +93,9 @@ def test_a_total_too_detailed_for_its_rows_is_refused_and_the_server_told_only_t
     assert "270" not in wire.text(0)
 
 
-def test_a_site_alone_stops_before_its_sums_determine_its_rows():
+def test_a_site_alone_stops_before_its_sums_determine_its_rows(monkeypatch):
     assert error_of(run_rounds(gp.GPAggregator("exact"), sgprs(ROWS[:1]))) < 0.4
+    monkeypatch.setattr("torch_spahm.gp._aggregator.is_spent", lambda state: False)
     with pytest.raises(PolicyError, match="is alone"):
         run_rounds(gp.GPAggregator("refine"), sgprs(ROWS[:1]))
 
@@ -254,3 +255,34 @@ def test_a_nodes_config_sets_its_policy():
     config = {"min-rows": 10, "columns": "a, b", "client-id": "x"}
     assert Policy._of_node(config) == Policy(10, ["a", "b"])
     assert Policy._of_node({"policy": "open"}) == Policy.open()
+
+
+def test_all_the_totals_together_have_fewer_equations_than_there_are_targets(monkeypatch):
+    aggregator, sizes = gp.GPAggregator("refine", refinement_rounds=20), []
+    aggregate = aggregator.aggregate
+
+    def counting(stage, state, replies):
+        sizes.extend(reply["projection"].numel() for reply in replies if "projection" in reply)
+        return aggregate(stage, state, replies)
+
+    monkeypatch.setattr(aggregator, "aggregate", counting)
+    result = run_rounds(aggregator, sgprs())
+    assert len(sizes) > 1
+    assert sum(sizes) <= 2 / 3 * 270
+    assert not result.skipped
+    assert error_of(result) < 0.3
+
+
+@pytest.mark.parametrize("make", [KMeans, GaussianMixture])
+def test_refinement_does_not_bring_an_outlier_back(make):
+    random = np.random.default_rng(0)
+    xs = [np.concatenate([c + random.normal(size=(40, 2)) for c in (0, 10)]) for _ in range(3)]
+    xs[0] = np.vstack([xs[0], [999_999_999, 3]])
+    models = [make(2 + (site == 0), random_state=0).fit(x) for site, x in enumerate(xs)]
+    clients = [*map(mixtures.MixtureClient, models, xs)]
+    means = run_rounds(mixtures.MixtureAggregator(5), clients)["atoms"].numpy()
+    np.testing.assert_allclose(np.sort(means, 0), [[0, 0], [10, 10]], atol=0.3)
+
+
+def test_a_rule_in_a_nodes_config_may_be_spelled_as_in_python():
+    assert Policy._of_node({"min_rows": 20, "group-column": "id"}) == Policy(20, group_column="id")

@@ -76,7 +76,9 @@ def spend(
     if before[:1] == [request] and 2 * len({*keys} & {*before[1:]}) > max(len(before[1:]), 2):
         return
     if policy.ledger is None:
-        vault["spent"] = _charged(vault.get("spent", [0.0, 0.0]), cost, policy)
+        spent = vault.get("spent", [0.0, 0.0])
+        spent[:] = _charged(spent, cost, policy)  # in place, as a `Site` may share it
+        vault["spent"] = spent
     else:
         path = Path(policy.ledger).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -137,7 +137,9 @@ def _add(
     accepted, rejected = screening.accepted, screening.rejected
     masked = set(masking.masks.masked if masking else ())
     if accepted and (gone := state.summed.get(stage.subject, set()) - accepted.keys()):
-        state = replace(state, arrays=program._skip(stage, state.arrays))
+        arrays = program._skip(stage, state.arrays)
+        spare = arrays is not state.arrays  # the round is left for a resumed run
+        state = replace(state, arrays=arrays, num_retries=state.num_retries + spare)
         return state, RoundInfo(False, rejected, gone)
     if len(accepted) < rules.min_replies:
         return state, RoundInfo(False, rejected, missing)

@@ -96,7 +96,8 @@ class Policy:
     def _of_node(cls, config: Mapping[str, Any]) -> Self:
         if config.get("policy", "default") not in ("default", "open"):
             raise InputError(f"policy: expected 'default' or 'open', got {config['policy']!r}.")
-        given = {name: config[key] for name in _SETTINGS if (key := _hyphens(name)) in config}
+        spelled = {key.replace("-", "_"): value for key, value in config.items()}
+        given = {name: spelled[name] for name in _SETTINGS if name in spelled}
         if "columns" in given:
             given["columns"] = [name.strip() for name in str(given["columns"]).split(",")]
         return cls(**(vars(cls.open()) if config.get("policy") == "open" else {}) | given)
@@ -111,6 +112,8 @@ class Policy:
         )
 
     def _require_offered(self, names: Collection[str] | None) -> None:
+        if self.group_column in (names or ()):
+            raise self._refusal("group_column", "The server would get the column of people.")
         if self.columns is not None and (others := sorted({*(names or ())} - {*self.columns})):
             raise self._refusal("columns", f"The server would get the columns {others}.")
 

@@ -65,7 +65,7 @@ def greet(client: Any, shared: Shared, vault: Vault) -> Notes:
     rows = client._count_rows(shared) if isinstance(client, Site) else None
     if shared.policy.epsilon is not None:  # even its number of rows would be outside the budget
         rows, vault["has_budget"] = None, True
-    return {CARD: introduce(vault, shared.policy, rows or 0)}
+    return {CARD: introduce(vault, shared.policy, rows)}
 
 
 def assist(query: str, notes: Notes, vault: Vault) -> Notes:
@@ -81,15 +81,18 @@ def _admit(stage: Sum, shared: Shared, member: Member | None, vault: Vault) -> N
         if policy.masks:
             raise policy._refusal("masks", "The server asked for sums without masks.")
         return
-    if not all(card.rows for card in member.roster.cards):
-        return  # some site cannot count its rows
-    if (rows := member.roster.rows) < policy.min_rows:
+    is_unmasked = policy.masks and sum(card.rows != 0 for card in member.roster.cards) == 1
+    if (rows := member.roster.rows) is None:
+        if is_unmasked and stage.sensitivity is None:
+            raise policy._refusal("masks", "This site is alone, and was not given its num_rows.")
+        return
+    if rows < policy.min_rows:
         raise policy._refusal("min_rows", f"The total would be over {rows} row(s).")
     if features > (most := rows * policy.max_features_per_row):
         problem = f"The total would have {features} features for {rows} rows."
         raise policy._refusal("max_features_per_row", problem)
     shared.least_share = features / most
-    if len(member.roster.cards) == 1 and policy.masks:
+    if is_unmasked:
         # Each feature is one more equation in this site's own targets.
         vault["equations"] = vault.get("equations", 0) + features
         if vault["equations"] >= rows:

@@ -15,12 +15,14 @@ from torch_spahm.gp._modes import MODES
 from torch_spahm.gp._result.fused import prior_of
 from torch_spahm.gp._rows import as_inputs
 from torch_spahm.gp._stages import fine, match
-from torch_spahm.gp._stages.refine import has_settled, refine
+from torch_spahm.gp._stages.refine import has_settled, is_spent, refine
 from torch_spahm.gp._stages.sums import final_sums
 
 
 def _refined(s: "GPAggregator") -> list[Step]:
-    until = has_settled if s._asks.is_exact else None
+    def until(state: Arrays) -> bool:
+        return is_spent(state) or (s._asks.is_exact and has_settled(state))
+
     return [match.points(s, match.start), Repeat([refine(s)], s.refinement_rounds, until)]
 
 

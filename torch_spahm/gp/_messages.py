@@ -117,11 +117,11 @@ def write_room(rows: int, policy: Policy) -> dict[str, Tensor]:
     return {"room": torch.tensor([rows, 1 / policy.max_features_per_row], dtype=torch.float64)}
 
 
-def read_room(uploads: Sequence[Arrays]) -> int:
+def read_room(uploads: Sequence[Arrays]) -> float:
     """Return how many points the sites' sums may be at, even if a third of the rows drop out."""
     rooms = [upload["room"].tolist() for upload in uploads if "room" in upload]
     rows, strictest = sum(room[0] for room in rooms), max((room[1] for room in rooms), default=0)
-    return max(int(2 / 3 * rows / strictest), 1) if strictest else 2 * MAX_POINTS
+    return max(int(2 / 3 * rows / strictest), 1) if strictest else torch.inf
 
 
 def check_factor(reply: Arrays, layout: Layout) -> None:

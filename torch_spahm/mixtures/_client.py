@@ -9,12 +9,13 @@ from sklearn.utils import check_array
 from torch_spahm._checks import require_count
 from torch_spahm._columns import by_name, column_names
 from torch_spahm._rounds.policy import number_people
-from torch_spahm.aggregation import Arrays, Policy, Site
+from torch_spahm.aggregation import Arrays, Policy, Shared, Site
 from torch_spahm.errors import InputError
 from torch_spahm.mixtures._aggregator import MixtureAggregator
 from torch_spahm.mixtures._components import Components
 from torch_spahm.mixtures._estimators import read_model
 from torch_spahm.mixtures._fused import FusedMixture
+from torch_spahm.mixtures._privacy import without_strays
 from torch_spahm.mixtures._scaling import Scaling, split_pipeline
 
 _REG_COVAR = 1e-6  # scikit-learn's default
@@ -71,6 +72,9 @@ class MixtureClient(Site):
     def _in(self, scaling: Scaling | None) -> np.ndarray:
         assert self._rows is not None
         return scaling.apply(self._rows) if scaling else self._rows
+
+    def _summed(self, fused: Components, shared: Shared) -> np.ndarray:
+        return without_strays(self, fused, shared)
 
     def _read_rows(self, x: Any) -> np.ndarray:
         x = by_name(x, self._features, "x")

@@ -1,9 +1,10 @@
-"""The components, and the scaler, that a site may show."""
+"""The components and the scaler that a site may show, and the rows that it may sum."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from scipy.stats import chi2
 from torch import Tensor
 
 from torch_spahm._rounds.policy import count_people
@@ -46,6 +47,26 @@ def as_allowed(
     rounded = _rounded(scaling)
     divisor = rounded._replace(scale=rounded.scale.where(rounded.scale > 0, 1.0))
     return divisor.convert(own, scaling, site._reg_covar), rounded
+
+
+def without_strays(site: "MixtureClient", fused: Components, shared: Shared) -> np.ndarray:
+    """Return the rows, less any of a withheld component that no fused one could have drawn.
+
+    Such a row would outweigh all the others in its component's squares, where it could be read.
+    """
+    rows, own = site._in(Scaling.read(shared)), site._components
+    is_shown = _people(site, own).numpy() >= shared.policy.min_rows
+    if shared.policy.min_rows == 1 or is_shown.all():
+        return rows
+    suspects = np.flatnonzero(
+        ~is_shown[responsibilities(own, site._in(site._scaling))[0].argmax(1)]
+    )
+    variances = fused.spreads(matrices=False).numpy().clip(1e-300)
+    with np.errstate(over="ignore"):
+        distances = ((rows[suspects, None] - fused.means.numpy()) ** 2 / variances).sum(2).min(1)
+    if len(strays := suspects[distances > chi2.isf(1e-9, rows.shape[1])]):
+        shared.changes.append(f"Left out {len(strays)} row(s) that lie far from every component.")
+    return np.delete(rows, strays, axis=0)
 
 
 def _people(site: "MixtureClient", own: Components) -> Tensor:

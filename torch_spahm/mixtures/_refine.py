@@ -9,11 +9,10 @@ from torch import Tensor
 
 from torch_spahm._checks import require_shapes
 from torch_spahm._moments import pool_moments
-from torch_spahm.aggregation import Arrays, Sum
+from torch_spahm.aggregation import Arrays, Shared, Sum
 from torch_spahm.errors import InputError
 from torch_spahm.mixtures._components import Components, has_matrices, restrict
 from torch_spahm.mixtures._estimators import build_model
-from torch_spahm.mixtures._scaling import Scaling
 
 if TYPE_CHECKING:
     from torch_spahm.mixtures._client import MixtureClient
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 _NO_ROWS = 1e-9
 
 
-def _statistics(site: "MixtureClient", shared: Arrays) -> Arrays:
+def _statistics(site: "MixtureClient", shared: Shared) -> Arrays:
     """Sum the rows' offsets from each fused mean, and their squares, in units of `_unit`.
 
     Such sums lose no digits far from the origin, and are of one size whatever the columns' units.
@@ -29,7 +28,7 @@ def _statistics(site: "MixtureClient", shared: Arrays) -> Arrays:
     if site._rows is None:
         raise InputError("Refinement needs the client's rows: pass them as data, or as x.")
     fused = Components.read(shared, "cpu")
-    own, score = summarize(fused, site._in(Scaling.read(shared)))
+    own, score = summarize(fused, site._summed(fused, shared))
     unit, matrices = _unit(fused), has_matrices(fused.kind)
     offsets = (own.means - fused.means) / unit
     squares = own.spreads(matrices=matrices) / _square(unit, matrices) + _square(offsets, matrices)

@@ -48,7 +48,9 @@ class LegacySPAHMStrategy(Strategy):
     `fit` returns ``[atoms]``, (L_j, D). After a match, `fit` and `evaluate` receive the fused
     atoms first, then the client's assignment if it has contributed, then the other arrays;
     ``config["array-names"]`` names them all, separated by commas. Only evaluation carries the
-    last round's result to the clients.
+    last round's result to the clients, so keep `fraction_evaluate` at 1. A client that sends more
+    than atoms names its arrays in its metrics, under that same key, where it may also give its
+    ``client-id``. After a resume, ``ServerConfig(num_rounds=...)`` counts further rounds.
 
     The arguments up to `inplace`, which has no effect here, are the legacy FedAvg's; the rest are
     `SPAHMStrategy`'s. `evaluate_fn` gets what a client would, without an assignment, once there

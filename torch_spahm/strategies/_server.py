@@ -52,7 +52,7 @@ class Server:
         known = self.state.clients.union(*(match.uploads for match in self.state.matches))
         self._earlier_nodes = {client for client in known if isinstance(client, int)}
         self._has_warned_of_sampling = self._has_dropped_uploads = False
-        self.failure, self.masks = "", Masks()
+        self.failure, self.masks, self._spared = "", Masks(), set[ClientId]()
 
     @property
     def stage(self) -> str | None:
@@ -95,21 +95,22 @@ class Server:
                 logger.warning(
                     "Stage %r needs every client, so the fraction to train does not apply.", stage
                 )
-            return [
-                node for client, node in self._needed().items() if client not in self.state.pending
-            ]
+            unasked = {*self.state.pending, *self._spared}
+            return [node for client, node in self._needed().items() if client not in unasked]
         return self.nodes.sample(
             fraction, at_least, f"{self.aggregator.seed} {kind} {server_round}"
         )
 
-    def prepare_masks(self, server_round: int, ask: Ask) -> None:
+    def prepare_masks(self, server_round: int, ask: Ask, min_replies: int) -> None:
         """Draw up the roster of a `Sum`. The replies that wait under another one are dropped."""
+        self._spared = set()
         if due := due_sum(self.aggregator, self.state.arrays):
             self.masks.greet(self._needed(), ask)
             resumes = bool(self.state.pending)
             clients = {*self._needed(), *self.state.summed.get(due.subject, ())}
             if self.masks.draw(due, server_round, clients, resumes, ask):
                 self.state = replace(self.state, pending={})
+            self._spared = self.masks.exposed(clients, min_replies)
 
     def notes_for(self, node: int) -> Notes:
         """Return a node's roster in a `Sum`, or else a request for its card if one is to come."""

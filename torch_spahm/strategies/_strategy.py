@@ -40,7 +40,8 @@ class SPAHMStrategy(Strategy):
     contributed, its ``"assignment"`` (L_j,). A faulty client is logged and left out of the round.
 
     The arguments up to `evaluate_metrics_aggr_fn` are FedAvg's. `weighted_by_key` weights the
-    clients' metrics only, never their atoms.
+    clients' metrics only, never their atoms. A metric that is not finite, or that lacks a weight
+    when others have one, is left out of the mean.
 
     Args:
         aggregator: The kind of model. By default plain atoms, matched in every round with
@@ -50,6 +51,8 @@ class SPAHMStrategy(Strategy):
         max_retries: In a stage that needs every client, such as a sum, how many further rounds
             to ask one that fails before going on without it.
         wait_timeout: Seconds to wait for nodes to connect, and never more than `start`'s timeout.
+            Without `min_available_nodes` by then, the first round raises `TimeoutError`. Later
+            ones wait only for `min_train_nodes` or `min_evaluate_nodes`, and then go on.
         limits: The most that one reply may hold.
         checkpoint_dir: A folder to write after every round, and to resume from.
         roll_call: Whether to ask each new node for its client id before sampling, so that the
@@ -299,7 +302,7 @@ class SPAHMStrategy(Strategy):
             return []
         self._wait_for_nodes(grid, server_round, at_least)
         if kind == "train" and self._ask:
-            self._server.prepare_masks(server_round, self._ask)
+            self._server.prepare_masks(server_round, self._ask, self.min_replies)
         nodes = self._server.sample(kind, server_round, fraction, at_least)
         connected = len(self._server.nodes.connected)
         logger.info("configure_%s: Sampled %d nodes (out of %d)", kind, len(nodes), connected)

@@ -39,7 +39,8 @@ class Limits:
         max_atoms: The number of its local atoms.
         max_value: The magnitude of any one number, so that sums of squares cannot overflow.
         max_ratio: How many times larger its atoms may be than those of most clients. Beside
-            far larger ones, the differences among the rest are lost to rounding.
+            far larger ones, the differences among the rest are lost to rounding. It leaves out
+            only a minority, so it cannot judge between two clients.
     """
 
     max_bytes: int = 2**31

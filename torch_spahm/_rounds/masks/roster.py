@@ -32,10 +32,10 @@ class _Message(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="
 
 
 class Card(_Message, frozen=True):
-    """A site's key for one run, its rows or 0 if it cannot count them, and any signature."""
+    """A site's key for one run, its rows if it can count them, and any signature."""
 
     key: Annotated[bytes, Field(min_length=32, max_length=32)]
-    rows: NonNegativeInt
+    rows: NonNegativeInt | None
     needs_masks: bool
     signer: Annotated[bytes, Field(max_length=32)] = b""
     signature: Annotated[bytes, Field(max_length=64)] = b""
@@ -54,8 +54,9 @@ class Roster(_Message, frozen=True):
     is_complete: bool = False  # whether every site is every other's neighbour
 
     @cached_property
-    def rows(self) -> int:
-        return sum(card.rows for card in self.cards)
+    def rows(self) -> int | None:
+        counts = [card.rows for card in self.cards]
+        return None if None in counts else sum(filter(None, counts))
 
     def neighbours(self, place: int) -> list[int]:
         """Return the places within log₂ n + 1 of this one, round a ring: all, up to 11 sites."""

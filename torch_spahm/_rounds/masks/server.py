@@ -63,6 +63,11 @@ class Masks:
             with suppress(InputError):
                 self._cards[client] = Card.read(notes[CARD])
 
+    def exposed(self, clients: Collection[ClientId], min_replies: int) -> set[ClientId]:
+        """Return a site that would send its sums unmasked, for a total that cannot be taken."""
+        is_futile = len(self._cards.keys() & clients) < min_replies
+        return {*self.clients} - {*self.masked} if is_futile else set()
+
     def doubt(self, clients: Collection[ClientId]) -> None:
         """Ask these for their cards again. A node that has restarted has another."""
         self._doubted.update(clients)

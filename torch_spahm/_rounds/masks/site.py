@@ -29,7 +29,7 @@ Vault = MutableMapping[str, Any]
 _NONCE = 12
 
 
-def introduce(vault: Vault, policy: Policy, rows: int) -> bytes:
+def introduce(vault: Vault, policy: Policy, rows: int | None) -> bytes:
     """Return this site's card."""
     vault.setdefault("key", os.urandom(32))
     key = X25519PrivateKey.from_private_bytes(vault["key"]).public_key().public_bytes_raw()

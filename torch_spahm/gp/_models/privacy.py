@@ -67,8 +67,11 @@ def _blurred(prior: Prior, points: Tensor, shared: Shared) -> Tensor:
     """Without the rows, any point may be one."""
     shared.changes.append(f"Blurred all {len(points)} inducing points, as no rows were given.")
     scale = lengthscales(prior, points)
-    shifts = points.new_tensor(_secret_random(points).normal(size=points.shape))
-    return points + _BLUR * scale * shifts / shifts.norm(dim=1, keepdim=True)
+    random = _secret_random(points)
+    shifts = points.new_tensor(random.normal(size=points.shape))
+    # In one dimension, a fixed length would leave only two places for the row.
+    lengths = points.new_tensor(random.uniform(0.5, 1.5, (len(points), 1))) * _BLUR
+    return points + lengths * scale * shifts / shifts.norm(dim=1, keepdim=True)
 
 
 def _secret_random(values: Tensor) -> np.random.Generator:

@@ -52,7 +52,7 @@ class Uploads(NamedTuple):
     each: Sequence[Arrays]
     prior: Prior
     noise: Tensor | None
-    room: int
+    room: float
 
 
 Fuse = Callable[["GPAggregator", Uploads], tuple[Matched, Arrays]]
@@ -169,7 +169,7 @@ def start(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
     return matched, state
 
 
-def _gather(server: "GPAggregator", uploads: Sequence[Arrays], room: int) -> Uploads:
+def _gather(server: "GPAggregator", uploads: Sequence[Arrays], room: float) -> Uploads:
     own = torch.stack([upload["hyperparameters"] for upload in uploads])
     prior = server._prior_of(
         {**uploads[0], "hyperparameters": median(own, clients_behind(uploads))}

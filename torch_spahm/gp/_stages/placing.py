@@ -174,7 +174,7 @@ class Search(NamedTuple):
 
 
 def place(
-    server: "GPAggregator", uploads: Sequence[Arrays], search: Search, prior: Prior, room: int
+    server: "GPAggregator", uploads: Sequence[Arrays], search: Search, prior: Prior, room: float
 ) -> tuple[Matched, Basis]:
     """Match the points, unless they are given, and learn a kernel to go with them."""
     own = search.points
@@ -196,14 +196,14 @@ def place(
 
 
 def match_atoms(
-    server: "GPAggregator", uploads: Sequence[Arrays], prior: Prior, family: Family, room: int
+    server: "GPAggregator", uploads: Sequence[Arrays], prior: Prior, family: Family, room: float
 ) -> Matched:
     atoms = [upload["atoms"] for upload in uploads]
     holders = [u.get("counts", torch.ones_like(u["atoms"][:, 0])).double() for u in uploads]
     # A site whose inputs lie apart from the others' shares no point, and that is no fault.
     with warnings.catch_warnings(action="ignore", category=UnmatchedWarning):
         matched = Matched.of(server._fuse_atoms(atoms, family), atoms, holders)
-    most = min(server.max_inducing, Layout(prior.width, prior.tasks).max_points, room)
+    most = int(min(server.max_inducing, Layout(prior.width, prior.tasks).max_points, room))
     return matched.thinned(prior, server.num_inducing or server.num_atoms or most)
 
 

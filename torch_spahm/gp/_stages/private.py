@@ -32,7 +32,9 @@ from torch_spahm.gp._rows import as_inputs, as_numbers, as_rows
 
 _COUNT = 0.25
 SENSITIVITY = math.hypot(2, _COUNT)
-_LENGTHSCALE = 0.3  # of the distance across the bounds; see docs/differential-privacy.md
+# Of the distance across the bounds. With 100 points, it did best at ε = 1 over the Parkinson's,
+# churn, Chicago and Friedman data.
+_LENGTHSCALE = 0.3
 _MOST_POINTS = 1000
 
 

@@ -47,7 +47,7 @@ _GROW, _SHRINK = 1.2, 0.5
 # curvatures from 1 to 2 times those assumed, the fastest step is 2 / (1 + 2).
 _DAMPING = 2 / 3
 _HALVINGS = 8
-_GAIN = "_gain"
+_GAIN, _EQUATIONS = "_gain", "_equations_left"
 _SETTLED = 2e-3  # nats a row, which is 0.2% of the RMSE
 _LEAST_ROWS = 500  # so that a gain of under one nat never counts
 
@@ -75,7 +75,7 @@ class Evidence(Factor, Record):
     _PREFIX = "_factor/"
 
 
-def begin(server: "GPAggregator", fused: FusedGP, search: Search, room: int) -> dict[str, Tensor]:
+def begin(server: "GPAggregator", fused: FusedGP, search: Search, room: float) -> dict[str, Tensor]:
     """Return the state that the first round starts from.
 
     That round's sums are taken under short lengthscales. Sums under long ones hold nothing of the
@@ -100,7 +100,10 @@ def begin(server: "GPAggregator", fused: FusedGP, search: Search, room: int) -> 
         shift=scale.new_zeros(()),
     )
     survey = fused._prior.at(shortened(fused._prior, search.points, _SURVEY).clamp(*search.limits))
-    return _next_state(own, Factor.of_posterior(fused._posterior), fused, survey)
+    state = _next_state(own, Factor.of_posterior(fused._posterior), fused, survey)
+    if fused.noise is not None:  # labels and counts need their rounds to reach a posterior at all
+        state[_EQUATIONS] = torch.tensor(2.0 * room - len(points))  # less the final sums'
+    return state
 
 
 def refine(server: "GPAggregator") -> Sum:
@@ -115,11 +118,19 @@ def refine(server: "GPAggregator") -> Sum:
         asked, total = on_device(request(state), device), on_device(total, device)
         own, last = Refinement.read(state, device), Evidence.read(state, device)
         hyperprior = Hyperprior.find(state, device)
-        return _finish(own, last, asked, server._prior_of(asked), hyperprior, total)
+        left = {_EQUATIONS: state[_EQUATIONS] - _size(asked)} if _EQUATIONS in state else {}
+        return {**_finish(own, last, asked, server._prior_of(asked), hyperprior, total), **left}
 
     return Sum(
         REFINE, request=request, statistics=_statistics, features=_size, check=_check, finish=finish
     )
+
+
+def is_spent(state: Arrays) -> bool:
+    """Whether one more total would bring the equations in the targets too near to their number."""
+    if _EQUATIONS not in state:
+        return False
+    return len(state["atoms"]) + len(state[_NEXT + "spare_points"]) > float(state[_EQUATIONS])
 
 
 def has_settled(state: Arrays) -> bool:
