@@ -1,6 +1,7 @@
 """The differentially private GP: its sensitivity, its noise, its budget, and its use."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +10,10 @@ from hypothesis import strategies as st
 from tests.gp import models as m
 from tests.privacy.wire import Wire
 from torch_spahm import InputError, Policy, PolicyError, gp, run_rounds
+from torch_spahm._rounds.masks.roster import CARD, ROSTER, SHARES, Card, Roster
 from torch_spahm._rounds.noise import Privacy, deviation
+from torch_spahm._rounds.way_out import answer, assist, greet
+from torch_spahm.aggregation import Shared
 from torch_spahm.gp._stages.private import SENSITIVITY
 from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
 
@@ -149,3 +153,50 @@ def test_a_deployed_site_needs_a_ledger():
 def test_a_mistake_is_named(change, cause):
     with pytest.raises(InputError, match=cause):
         gp.fuse_private(ROWS, **{"bounds": (0, 6), "target_bounds": (0, 10), **change})
+
+
+def test_a_site_that_misses_the_opening_is_in_no_second_total():
+    budgets = [Policy(epsilon=each, delta=1e-4) for each in (1, 10, 10, 10)]
+    sites = [gp.PrivateClient(*rows, policy=own) for rows, own in zip(ROWS, budgets, strict=True)]
+    vaults = [{} for _ in sites]
+    asked = server().request("private", {})
+    pairs = zip(sites, vaults, strict=True)
+    cards = [Card.read(greet(site, Shared({}, {}), vault)[CARD]) for site, vault in pairs]
+    order = sorted(range(4), key=lambda j: cards[j].key)
+
+    def ask(j, server_round):
+        listed = [cards[k] for k in order]
+        text = Roster(
+            subject="s", server_round=server_round, cards=listed, is_complete=True
+        ).write()
+        return text, answer(sites[j], "private", Shared(asked, {ROSTER: text}), vaults[j])[1][
+            SHARES
+        ]
+
+    sent = {j: ask(j, 1) for j in range(4)}
+    with pytest.raises(PolicyError, match="epsilon from 1 to 2"):
+        ask(0, 1)  # a second draw under the same roster
+    shares = [sent[j][1][[k for k in order if k != j].index(1)] for j in order if j != 1]
+    assist("spahm_open", {ROSTER: sent[1][0], SHARES: shares}, vaults[1])
+    ask(0, 2)
+    with pytest.raises(PolicyError, match="opened already"):
+        ask(1, 2)
+
+
+def test_a_mistaken_request_costs_nothing_and_a_simulation_is_charged():
+    sites = clients(Policy(epsilon=1))
+    with pytest.raises(InputError, match="x: expected"):
+        run_rounds(gp.PrivateAggregator(([0, 0], [6, 6]), (0, 10), 1.0), sites)
+    Wire(sites).run(server())
+    with pytest.raises(InputError, match="refused by the rule 'epsilon'"):
+        Wire(sites).run(server())
+
+
+def test_named_bounds_pick_the_columns():
+    random = np.random.default_rng(0)
+    x = pd.DataFrame({"a": random.uniform(0, 1, 4000), "b": random.uniform(50, 60, 4000)})
+    bounds = pd.Series({"b": 50, "a": 0}), pd.Series({"a": 1, "b": 60})
+    data = [(x, x["a"]), (x[["b", "a"]], x["a"])]
+    fused = gp.fuse_private(data, bounds, (0, 1), 10.0, num_inducing=12)
+    assert fused.feature_names == ["b", "a"]
+    assert (fused.predict(x).mean.numpy() - x["a"]).std() < 0.05

@@ -66,7 +66,7 @@ class _Sites:
     def __init__(self, clients: list[Client], policy: Policy | None) -> None:
         self.clients, self.policy, self.masks = clients, policy, Masks()
         self._memories: list[Arrays] = [{} for _ in clients]
-        self._vaults: list[Vault] = [{"spent": getattr(c, "_spent", [0.0, 0.0])} for c in clients]
+        self._vaults: list[Vault] = [{} for _ in clients]
 
     def collect(self, aggregator: Aggregator, state: State, stage: str) -> dict[ClientId, Upload]:
         everyone, current = range(len(self.clients)), state.server_round + 1

@@ -16,7 +16,7 @@ from torch_spahm._columns import NAMES
 from torch_spahm._rounds.masks.roster import Roster
 from torch_spahm._rounds.masks.site import Vault
 from torch_spahm._rounds.policy import Policy, require_budget
-from torch_spahm.errors import FormatError, InputError
+from torch_spahm.errors import FormatError, InputError, PolicyError
 
 PRIVACY, VARIANCE = "privacy", "noise_variance"
 """A request's ε and δ, and an entry of the total: the variance of the noise on each other one."""
@@ -63,22 +63,29 @@ def deviation(sensitivity: float, cost: Privacy, size: int) -> float:
     return dp.binary_search_param(mechanism, d_in=sensitivity, d_out=tuple(cost))
 
 
-def spend(
-    cost: Privacy, policy: Policy, vault: Vault, roster: Roster | None, request: bytes
-) -> None:
-    """Charge a reply to the budget before it is made, or refuse it.
+def is_retry(vault: Vault, roster: Roster | None, request: bytes) -> bool:
+    """Whether a reply repeats a sum that was never opened, so that it costs nothing more.
 
-    One that repeats an unopened sum for most of the same sites is free. To have opened that sum,
-    the server would have needed one of those sites, which would now refuse.
+    Over two thirds of the sites open a noised total, and then refuse its request. So if two thirds
+    are asked again and under a third collude, the earlier total and this one cannot both open.
     """
-    keys = [card.key for card in roster.cards] if roster else []
-    before = vault.get("unopened", [])
-    if before[:1] == [request] and 2 * len({*keys} & {*before[1:]}) > max(len(before[1:]), 2):
-        return
+    if request in vault.get("opened", ()):
+        raise PolicyError("This noised total has been opened already. Start a new run.", "epsilon")
+    if roster is None or vault.get("unopened", [None])[0] != request:
+        return False
+    before = Roster.read(vault["unopened"][1])
+    is_among = {*roster.cards} <= {*before.cards} and roster.server_round > before.server_round
+    return is_among and len(roster.cards) >= max(2 / 3 * len(before.cards), 2)
+
+
+def spend(cost: Privacy, policy: Policy, vault: Vault, tally: list[float]) -> None:
+    """Charge a reply to the budget before it is noised, or refuse it.
+
+    Without a ledger, both the node's `vault` and the client's own `tally` keep the count.
+    """
     if policy.ledger is None:
-        spent = vault.get("spent", [0.0, 0.0])
-        spent[:] = _charged(spent, cost, policy)  # in place, as a `Site` may share it
-        vault["spent"] = spent
+        before = [*map(max, tally, vault.get("spent", tally))]
+        tally[:] = vault["spent"] = _charged(before, cost, policy)
     else:
         path = Path(policy.ledger).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -86,7 +93,6 @@ def spend(
             spent = _charged(_read(path), cost, policy)
             with atomic_path(path, is_private=True) as scratch:
                 scratch.write_text(json.dumps(Privacy(*spent)._asdict()))
-    vault["unopened"] = [request, *keys]
 
 
 def opendp() -> Any:

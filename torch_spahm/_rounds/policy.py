@@ -43,7 +43,8 @@ class Policy:
         epsilon: With `delta`, the site's whole budget of differential privacy. A site that has one
             answers only sums that it adds noise to, until the budget is spent.
         delta: Each answer's ε and δ are added to those before.
-        honest_share: The share of a total's sites whose noise alone is to give the guarantee.
+        honest_share: The share of a total's sites whose noise alone is to give the guarantee,
+            if they all set it.
         ledger: A file that keeps what has been spent between runs. A deployment needs one.
         max_parameters_per_row: The most points, components or states, for each row, in a model
             that is sent unmasked.

@@ -32,7 +32,7 @@ class Site:
     ) -> None:
         self._stages, self._data, self._size = by_name(stages), data, num_rows
         self.policy = checked(policy)
-        self._spent = [0.0, 0.0]  # ε and δ in `run_rounds`, so that a budget outlasts a run
+        self._spent = [0.0, 0.0]  # ε and δ, so that a budget outlasts a run
 
     def reply(self, stage: str, shared: Any) -> Arrays:
         """Compute what the server asks for in `stage`. The transport masks it if it is a sum."""

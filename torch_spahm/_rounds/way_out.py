@@ -18,7 +18,7 @@ from torch_spahm._rounds.masks.roster import (
     Notes,
 )
 from torch_spahm._rounds.masks.site import Member, Vault, introduce
-from torch_spahm._rounds.noise import Privacy, noised, spend
+from torch_spahm._rounds.noise import Privacy, is_retry, noised, spend
 from torch_spahm._rounds.site import Site, as_arrays
 from torch_spahm._rounds.stages import Sum
 
@@ -35,7 +35,8 @@ def answer(client: Any, stage: str, shared: Shared, vault: Vault) -> tuple[Array
             _admit(known, shared, member, vault)
         sensitivity = known.sensitivity if isinstance(known, Sum) else None
         if shared.policy.epsilon is not None:
-            _charge(sensitivity, stage, shared, member, vault)
+            vault["has_budget"] = True
+            _require_guarantee(sensitivity, stage, shared, member, vault)
 
         sent = as_arrays(
             client.reply(stage, shared) if isinstance(client, Client) else client, stage
@@ -43,10 +44,13 @@ def answer(client: Any, stage: str, shared: Shared, vault: Vault) -> tuple[Array
         shared.policy._require_offered(read_names(sent))
         among = len(member.roster.cards) if member else 1
         if sensitivity is not None:
-            cost, honest = (
-                Privacy.read(shared),
-                math.ceil(shared.policy.honest_share * among - 1e-9),
-            )
+            cost, request = Privacy.read(shared), _digest(stage, shared)
+            is_free = is_retry(vault, member.roster if member else None, request)
+            if shared.policy.epsilon is not None and not is_free:
+                spend(cost, shared.policy, vault, client._spent)
+            if member:
+                vault["unopened"] = [request, member.roster.write()]
+            honest = math.ceil(shared.policy.honest_share * among - 1e-9)
             sent = noised(sent, sensitivity, cost, max(honest, 1))
             shared.changes.append(f"Added noise for ε = {cost.epsilon:g} and δ = {cost.delta:g}.")
         arrays, notes = sent, greet(client, shared, vault) if GREET in shared.config else {}
@@ -100,10 +104,10 @@ def _admit(stage: Sum, shared: Shared, member: Member | None, vault: Vault) -> N
             raise policy._refusal("masks", problem)
 
 
-def _charge(
+def _require_guarantee(
     sensitivity: float | None, stage: str, shared: Shared, member: Member | None, vault: Vault
 ) -> None:
-    """Under a budget, refuse all but a noised sum that can be paid for."""
+    """Under a budget, refuse all but a noised sum whose cost will be remembered."""
     policy, roster = shared.policy, member.roster if member else None
     if sensitivity is None:
         raise policy._refusal("epsilon", f"The stage {stage!r} has no guarantee of privacy.")
@@ -111,7 +115,6 @@ def _charge(
         raise policy._refusal("epsilon", "The server asked for masks with too few of the sites.")
     if policy.ledger is None and vault.get("is_deployed"):
         raise policy._refusal("ledger", "A node forgets what it has spent when a run ends.")
-    spend(Privacy.read(shared), policy, vault, roster, _digest(stage, shared))
 
 
 def _digest(stage: str, shared: Shared) -> bytes:

@@ -12,6 +12,7 @@ from torch_spahm._arrays import as_tensors
 from torch_spahm._rounds.aggregator import MATCH, for_stage, is_match
 from torch_spahm._rounds.client import ROUND, STAGE, UPLOAD_ROUND, Shared
 from torch_spahm._rounds.masks.roster import DEAL, GREET, OPEN, Notes
+from torch_spahm._rounds.noise import PRIVACY
 from torch_spahm._rounds.policy import Policy
 from torch_spahm._rounds.way_out import answer, assist, greet
 from torch_spahm.errors import InputError, PolicyError
@@ -129,7 +130,8 @@ def _vault(context: Context) -> ConfigRecord:
 
 def _has_budget(context: Context, shared: Shared) -> bool:
     """Whether the site is under differential privacy, and so reports no metric."""
-    return shared.policy.epsilon is not None or "has_budget" in _vault(context)
+    is_known = shared.policy.epsilon is not None or "has_budget" in _vault(context)
+    return is_known or PRIVACY in shared  # its `train` may have failed before it showed a policy
 
 
 def _keep_errors_here(message: Message, context: Context, call_next: Handler) -> Message:

@@ -66,5 +66,7 @@ class Roster(_Message, frozen=True):
 
     @property
     def threshold(self) -> int:
-        """How many neighbours' shares give a site's own seed: more than half of them."""
+        """How many neighbours' shares give a site's own seed: over half, or over two thirds."""
+        if self.is_complete:
+            return min(2 * len(self.cards) // 3 + 1, len(self.cards) - 1)
         return len(self.neighbours(0)) // 2 + 1

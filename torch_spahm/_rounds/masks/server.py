@@ -87,7 +87,8 @@ class Masks:
         if not (stage.sensitivity or any(card.needs_masks for card in cards.values())):
             cards = {}
         held = dict(zip(self.clients, self._roster.cards, strict=True))
-        if resumes and cards.items() <= held.items():
+        # Two noised replies under one roster could both be opened, and averaged.
+        if resumes and not stage.sensitivity and cards.items() <= held.items():
             return False
         self.clients = sorted(cards, key=lambda client: cards[client].key)
         listed = [cards[client] for client in self.clients]
@@ -154,7 +155,7 @@ class Masks:
             ][: self._roster.threshold]
             if at not in answers and len(shares) < self._roster.threshold:
                 raise InputError(
-                    f"The total cannot be opened: {client} and half of its neighbours have gone."
+                    f"The total cannot be opened: {client} and too many neighbours have gone."
                 )
             seeds.append(answers[at][SEED] if at in answers else Shamir.combine(shares, False))
         return seeds

@@ -91,7 +91,8 @@ class Member:
         pairs = zip(self.roster.neighbours(self._place), sealed, strict=True)
         shares = [self._unseal(other, SHARES, each) for other, each in pairs]
         self._vault[f"sites/{self._vault['subject'].decode()}"] = self._sites
-        self._vault.pop("unopened", None)  # a budget charges for any further answer
+        if "unopened" in self._vault:  # a noised total, whose request is never answered again
+            self._vault["opened"] = [*self._vault.get("opened", ()), self._vault.pop("unopened")[0]]
         return {SEED: self._vault[SEED], SHARES: shares}
 
     def deal(self) -> list[bytes]:

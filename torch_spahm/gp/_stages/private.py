@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm._checks import require_count, require_shapes
-from torch_spahm._columns import column_names, read_names, write_names
+from torch_spahm._columns import by_name, column_names, read_names, write_names
 from torch_spahm._rounds.in_process import make_clients, run_rounds
 from torch_spahm._rounds.noise import VARIANCE, Privacy, opendp
 from torch_spahm._rounds.policy import number_people, require_budget
@@ -50,7 +50,12 @@ def _statistics(site: _Rows, shared: Arrays) -> Arrays:
     asked = on_device(shared, site.x.device)
     prior = Prior.from_blueprint(asked["blueprint"], asked["hyperparameters"])
     basis, (low, high) = Basis(prior, asked["points"]), asked["bounds"]
-    x, y = as_inputs(site.x, "x", prior.width).clamp(low, high), site.y.clamp(*asked["targets"])
+    x, names = site.x, read_names(shared) or site.names
+    if site.names and names:
+        if missing := [name for name in names if name not in site.names]:
+            raise InputError(f"x: expected the columns {names}, but it lacks {missing}.")
+        x = x[:, [site.names.index(name) for name in names]]
+    x, y = as_inputs(x, "x", prior.width).clamp(low, high), site.y.clamp(*asked["targets"])
     moments = x.new_zeros(len(basis.points) + 1, len(basis.points) + 1)
     for inputs, targets, weights in zip(
         *(v.split(CHUNK) for v in (x, y, site.weights)), strict=True
@@ -61,7 +66,7 @@ def _statistics(site: _Rows, shared: Arrays) -> Arrays:
         v = v * (weights * (2 / v.square().sum(0)).clamp_max(1)).sqrt()
         moments.addmm_(v, v.T)
     packed = pack_lower(moments * _weights(moments))
-    return {"moments": packed, "count": _COUNT * site.weights.sum(), **write_names(site.names)}
+    return {"moments": packed, "count": _COUNT * site.weights.sum(), **write_names(names)}
 
 
 def _weights(moments: Tensor) -> Tensor:
@@ -151,7 +156,8 @@ class PrivateAggregator(Program):
     None of the arguments may have been chosen by looking at the rows.
 
     Args:
-        bounds: The least and the greatest inputs, each (D,). Rows are clipped to them.
+        bounds: The least and the greatest inputs, each (D,). Rows are clipped to them. If they are
+            pandas Series, a site's columns are picked by their names.
         target_bounds: The least and the greatest target.
         epsilon: What the round costs each site, with `delta`.
         delta: The chance that the bound of `epsilon` fails.
@@ -173,7 +179,7 @@ class PrivateAggregator(Program):
         require_budget(epsilon, delta)
         self.epsilon, self.delta = epsilon, delta
         self.num_inducing = require_count(num_inducing, "num_inducing", most=_MOST_POINTS)
-        self.bounds = _as_bounds(bounds, "bounds")
+        self.bounds, names = _named_bounds(bounds, like)
         self.target_bounds = _as_bounds(target_bounds, "target_bounds")
         if self.target_bounds.shape != (2, 1):
             raise InputError("target_bounds: expected two numbers.")
@@ -182,6 +188,7 @@ class PrivateAggregator(Program):
         probes = torch.cat([points, self.bounds])
         reach = torch.maximum(high - prior.mean(probes), prior.mean(probes) - low)
         asked = {**write_prior(prior, points, None), **Privacy(epsilon, delta).write()}
+        asked |= write_names(names)
         asked |= {"points": points, "bounds": self.bounds, "targets": self.target_bounds[:, 0]}
         asked["units"] = torch.stack([prior.variance(probes).max().sqrt(), reach.max()])
         super().__init__([_stage(asked)])
@@ -243,6 +250,16 @@ def fuse_private(
 
     aggregator = PrivateAggregator(bounds, target_bounds, epsilon, delta, **options)
     return FusedGP.from_arrays(run_rounds(aggregator, make_clients(client, data, groups=groups)))
+
+
+def _named_bounds(bounds: Any, like: Any) -> tuple[Tensor, list[str] | None]:
+    """Return the bounds, in the order of `like`'s columns, and any names that either gives."""
+    names = like and (like if isinstance(like, FusedGP) else open_model(like)).feature_names
+    if isinstance(bounds, tuple | list) and bounds and all(hasattr(b, "to_frame") for b in bounds):
+        rows = [edge.to_frame().T for edge in bounds]
+        names = names or column_names(rows[0])
+        bounds = [by_name(row, names, "bounds") for row in rows]
+    return _as_bounds(bounds, "bounds"), names
 
 
 def _as_bounds(bounds: Any, name: str) -> Tensor:
