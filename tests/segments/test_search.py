@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 from scipy import stats
 from skimage import data
+from skimage.metrics import variation_of_information
+from sklearn.metrics import rand_score
 
 from tests.segments.pictures import agreement, scene
+from torch_spahm.segments._decision import BIT, expected_agreement
 from torch_spahm.segments._image import read
 from torch_spahm.segments._likelihood import Appearance
 from torch_spahm.segments._mean_field import mean_field
@@ -87,3 +90,14 @@ def test_the_searchs_worst_start_beats_mean_fields_best_on_a_photograph():
     starts = [model.random_start(random) for random in randoms]
     searched = [model.log_joint(search(model, *pair)) for pair in zip(starts, randoms, strict=True)]
     assert min(searched) > max(model.log_joint(mean_field(model, start)) for start in starts)
+
+
+def test_expected_agreement_with_one_sure_person_is_their_score_less_a_constant():
+    person, *ours = np.random.default_rng(0).integers(4, size=(4, 300))
+    ours, together = [person, ours[0], ours[1] // 2, ours[2] * 0], person == person[:, None]
+    gaps = [
+        expected_agreement(own, together, np.full(300, 1 / 300))
+        - (rand_score(person, own) * 299 / 300 - BIT * variation_of_information(person, own).sum())
+        for own in ours
+    ]
+    assert np.ptp(gaps) < 1e-9

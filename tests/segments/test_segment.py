@@ -26,6 +26,10 @@ def test_it_finds_the_segments_and_numbers_them_by_size():
     np.testing.assert_array_equal(np.random.get_state()[1], before)  # noqa: NPY002
 
 
+def test_a_faint_picture_has_the_same_segments():
+    assert agreement(segment(0.5 + (IMAGE / 255 - 0.5) / 5), TRUTH) > 0.95
+
+
 def test_a_grey_image_is_segmented():
     assert agreement(segment(np.array([0.1, 0.4, 0.7, 1.0])[TRUTH]), TRUTH) > 0.98
 

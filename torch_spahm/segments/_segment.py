@@ -6,9 +6,9 @@ import numpy as np
 
 from torch_spahm._checks import convert_array, require_count
 from torch_spahm.errors import InputError
+from torch_spahm.segments._decision import decide, local_optima
 from torch_spahm.segments._image import read, resample
 from torch_spahm.segments._model import Model, Settings, by_size
-from torch_spahm.segments._search import search
 from torch_spahm.segments._superpixels import histograms, superpixels
 
 
@@ -17,8 +17,9 @@ def segment(image: Any, seed: int = 0) -> np.ndarray:
 
     Args:
         image: (H, W) grey, or (H, W, C) with the channels of grey, grey and alpha, RGB or RGBA.
-            Floats run from 0 to 1, uint16 to 65535, and other integers to 255. An image of more
-            than about 154,000 pixels is segmented at that size.
+            An array, a CPU tensor or a Pillow image, read as sRGB and laid over white. Floats run
+            from 0 to 1, uint16 to 65535, and other integers to 255. An image of more than about
+            154,000 pixels is segmented at that size.
         seed: Draws the search's moves. Global random state is not touched.
 
     Returns:
@@ -33,9 +34,11 @@ def segment(image: Any, seed: int = 0) -> np.ndarray:
     require_count(seed, "seed", least=0)
     lab, shape = read(image)
     parts = superpixels(lab)
-    model = Model(parts, Settings())
-    layers = search(model, model.start(), np.random.default_rng(seed))
-    return resample(by_size(parts.pieces(layers)[parts.index]).astype(np.int32), shape)
+    if len(parts.areas) == 1:
+        return np.zeros(shape, np.int32)
+    model = Model(parts, settings := Settings())
+    labels = decide(model, local_optima(model, settings.searches, seed), settings.pair_weights)
+    return resample(by_size(labels[parts.index]).astype(np.int32), shape)
 
 
 def describe(image: Any, labels: Any) -> np.ndarray:

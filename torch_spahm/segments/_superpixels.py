@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage, sparse
+from scipy import ndimage, sparse, special
 from scipy.sparse.csgraph import connected_components
 from skimage import segmentation
 
@@ -23,14 +23,17 @@ class Superpixels:
 
     Attributes:
         index: (h, w), each pixel's superpixel.
+        areas: (N,), with a mean of 1.
         histograms: Colour and texture, each (N, B) with rows that sum to 1.
         pairs: (2, E).
         lengths: (E,), of the pairs' borders.
-        cues: (E, 4), the distance between the colour histograms and between the texture
-            histograms, and the log gradient of lightness and of hue along the border.
+        cues: (E, 7): the distance between the pair's histograms of colour and of texture; the log
+            gradient of lightness and of hue along the border; the distance in texture and in hue
+            between the two sides' surroundings; and the border's log length.
     """
 
     index: np.ndarray
+    areas: np.ndarray
     histograms: tuple[np.ndarray, np.ndarray]
     pairs: np.ndarray
     lengths: np.ndarray
@@ -76,7 +79,27 @@ def superpixels(lab: np.ndarray) -> Superpixels:
     shares = histograms(lab, index, count)
     cues = [np.linalg.norm(np.subtract(*np.sqrt(own)[pairs]), axis=1) for own in shares]
     cues += [along_borders([0], sigma=1), along_borders([1, 2], sigma=8)]
-    return Superpixels(index, shares, pairs, lengths, np.stack(cues, axis=1))
+    sizes = np.bincount(flat)
+    places = np.stack([np.bincount(flat, axis.ravel()) for axis in np.indices(index.shape)], 1)
+    near, far = _half_discs(places / sizes[:, None] / math.sqrt(sizes.mean()), sizes, pairs)
+    hues = shares[0].reshape(count, COLOUR_BINS[0], -1).sum(1)
+    cues += [
+        np.linalg.norm((near @ h) ** 0.5 - (far @ h) ** 0.5, axis=1) for h in (shares[1], hues)
+    ]
+    cues.append(np.log(lengths * len(lengths) / lengths.sum()))
+    return Superpixels(index, sizes / sizes.mean(), shares, pairs, lengths, np.stack(cues, axis=1))
+
+
+def _half_discs(places: np.ndarray, sizes: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Return weights, (2, E, N), that average the superpixels on either side of each border.
+
+    One superpixel is too small to show a coarse texture. `places`, (N, 2), are in their widths.
+    """
+    first, second = places[pairs]
+    offsets = places - (first + second)[:, None] / 2
+    across = (first - second) / np.linalg.norm(first - second, axis=1, keepdims=True).clip(1e-9)
+    sides = special.log_expit(np.multiply.outer([4, -4], np.einsum("end,ed->en", offsets, across)))
+    return special.softmax(sides + np.log(sizes) - np.square(offsets).sum(2) / 2, axis=2)
 
 
 def histograms(lab: np.ndarray, index: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
