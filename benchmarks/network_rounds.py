@@ -1,6 +1,6 @@
 """Accuracy against rounds and bytes, beside FedAvg, for two hidden layers on MNIST.
 
-python -m benchmarks.network_rounds [--rounds 15] [--out docs/images/network-rounds.png]
+python -m benchmarks.network_rounds [--rows N] [--rounds N] [--out docs/images/network-rounds.png]
 """
 
 import argparse
@@ -15,9 +15,10 @@ from rich.progress import track
 
 from benchmarks.networks import EPOCHS, TUNING_SEED, local_networks
 from benchmarks.networks_task import CLIENTS, Task, average, network, train
-from torch_spahm import nn, run_rounds
+from torch_spahm import Policy, nn, run_rounds
 
 FEDAVG_GRID = [(1, 1e-3), (1, 3e-3), (1, 1e-2), (3, 1e-3), (3, 3e-3)]  # epochs a round, and rate
+SLICE_ROUNDS = 10
 
 
 class Watched(nn.NetworkAggregator):
@@ -31,7 +32,9 @@ class Watched(nn.NetworkAggregator):
         step = super().aggregate(stage, state, replies)
         sent = sum(value.nbytes for reply in replies for value in reply.values()) / CLIENTS
         got = sum(value.nbytes for value in self.result(step.state).values())
-        accuracy = self.task.score(nn.FusedNetwork.from_arrays(step.state).model)
+        accuracy = np.nan  # the inputs' moments come before any network
+        if "structure" in step.state:
+            accuracy = self.task.score(nn.FusedNetwork.from_arrays(step.state).model)
         self.curve.append((self.curve[-1][0] + sent + got, accuracy))
         return step
 
@@ -39,7 +42,7 @@ class Watched(nn.NetworkAggregator):
 def fused(task, seed, training_rounds=0, refinement_rounds=0):
     def client(model, rows):
         later = partial(train, rows=rows, epochs=1, rate=1e-3) if training_rounds else None
-        return nn.NetworkClient(model, *rows, train=later)
+        return nn.NetworkClient(model, *rows, train=later, policy=Policy.open())
 
     aggregator = Watched(task, training_rounds=training_rounds, refinement_rounds=refinement_rounds)
     run_rounds(aggregator, map(client, local_networks(task, "2", seed), task.clients))
@@ -60,18 +63,19 @@ def fedavg(task, seed, rounds, epochs, rate):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--rows", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("results/network-rounds.png"))
     options = parser.parse_args()
     figure, axes = plt.subplots(2, 2, figsize=(9, 6), sharey="row", layout="constrained")
     for concentration, (by_round, by_bytes) in zip([0.5, 0.1], axes, strict=True):
-        tuning = Task.deal("mnist", concentration, TUNING_SEED)
+        tuning = Task.deal("mnist", concentration, TUNING_SEED, options.rows)
         grid = track(FEDAVG_GRID, "Tuning FedAvg")
         best = max(grid, key=lambda own: fedavg(tuning, TUNING_SEED, EPOCHS, *own)[-1][1])
-        task = Task.deal("mnist", concentration, options.seed)
+        task = Task.deal("mnist", concentration, options.seed, options.rows)
         curves = {
-            "Matching, then training slices": fused(task, options.seed, options.rounds - 1),
+            "Matching, then training slices": fused(task, options.seed, SLICE_ROUNDS - 1),
             "Matching, then sums": fused(task, options.seed, refinement_rounds=2),
             "FedAvg": fedavg(task, options.seed, options.rounds, *best),
         }
@@ -81,8 +85,9 @@ def main():
             by_round.plot(1 + np.arange(len(sent)), accuracy, ".-", label=name)
             by_bytes.plot(sent / 1e6, accuracy, ".-")
         label = f"Test accuracy (%), Dirichlet({concentration})"
-        by_round.set(xlabel="Round", ylabel=label, ylim=(88 if concentration > 0.1 else 75, 99))
-        by_bytes.set(xlabel="Megabytes that a client has sent and received")
+        by_round.set(xlabel="Round", ylabel=label, ylim=(85 if concentration > 0.1 else 70, 98))
+        by_round.set_xscale("log")
+        by_bytes.set(xlabel="Megabytes that a client has sent and received", xscale="log")
     axes[0, 0].legend(loc="lower right")
     options.out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(options.out, dpi=100)

@@ -24,10 +24,10 @@ class Task:
     test: Rows
 
     @classmethod
-    def deal(cls, name: str, concentration: float, seed: int) -> "Task":
+    def deal(cls, name: str, concentration: float, seed: int, rows: int | None = None) -> "Task":
         """Split each class by a Dirichlet draw, until every client has ten rows."""
         (x, y), test = _read(name)
-        random = np.random.default_rng(seed)
+        x, y, random = x[:rows], y[:rows], np.random.default_rng(seed)
         while True:
             shares = random.dirichlet(np.full(CLIENTS, concentration), 10).cumsum(1)
             owners = (random.random((len(y), 1)) > shares[y.numpy(), :-1]).sum(1)

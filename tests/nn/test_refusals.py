@@ -103,6 +103,8 @@ def test_sums_do_not_refit_through_a_curve():
 
 def test_a_last_layer_too_wide_to_refit_is_refused_before_any_training():
     wide = torch.nn.Sequential(torch.nn.Linear(1, 8193), torch.nn.ReLU(), torch.nn.Linear(8193, 1))
-    client = NetworkClient(wide, torch.ones(9, 1), torch.randn(9), train=pytest.fail)
+    clients = [
+        NetworkClient(wide, torch.ones(9, 1), y, train=pytest.fail) for y in torch.randn(2, 9)
+    ]
     with pytest.raises(InputError, match="8193 inputs, and sums can refit at most 8192"):
-        run_rounds(NetworkAggregator(refinement_rounds=1), [client, client])
+        run_rounds(NetworkAggregator(refinement_rounds=1), clients)

@@ -7,7 +7,7 @@ from torch_spahm._checks import require_count
 from torch_spahm._rounds.aggregator import MatcherOptions
 from torch_spahm.aggregation import Program, Repeat
 from torch_spahm.errors import InputError
-from torch_spahm.nn._stages import CALIBRATE, REFIT, is_regression, match_units
+from torch_spahm.nn._stages import CALIBRATE, PLACE, REFIT, is_regression, match_units
 
 Width = int | Sequence[int | None] | Mapping[str, int] | None
 
@@ -17,10 +17,13 @@ class NetworkAggregator(Program):
 
     Args:
         width: Of every hidden layer; or a list with one for each, or None there to learn it; or a
-            mapping from layers' names. By default all are learned.
+            mapping from layers' names. By default all are learned: at least the widest client's,
+            and within half of all the clients' parameters, or twice the largest client's.
         training_rounds: Further matches, before each of which a client trains its own slice.
-        refinement_rounds: After the last match, 1 refits the last layer from sums over the
-            clients' rows, and 2 also calibrates a classifier.
+        refinement_rounds: After the last match, 1 refits the last layer, of up to 8,192 inputs,
+            by least squares or discriminant analysis from sums over the clients' rows. 2 also picks
+            a classifier's temperature and its blend with the merged layer. With either, one more
+            round comes first, and sums the inputs' moments to compare units where the rows lie.
         **options: `Aggregator`'s, for the matcher. A family sees each unit as a row of up to 64
             numbers and a weight. The seed also draws the inputs that units are compared on, and
             `num_atoms` is another name for one `width` of every hidden layer.
@@ -44,10 +47,11 @@ class NetworkAggregator(Program):
             if each is not None:
                 require_count(each, "width")
         matches = Repeat([match_units(self)], 1 + training_rounds if refinement_rounds else None)
+        placing = [PLACE] if refinement_rounds else []
         refitting = [Repeat([REFIT], 1), Repeat([CALIBRATE], 1, until=is_regression)]
-        super().__init__([matches, *refitting[:refinement_rounds]], **options)
+        super().__init__([*placing, matches, *refitting[:refinement_rounds]], **options)
 
     @property
     def num_rounds(self) -> int:
         """How many rounds to run."""
-        return 1 + self.training_rounds + self.refinement_rounds
+        return 1 + self.training_rounds + self.refinement_rounds + bool(self.refinement_rounds)

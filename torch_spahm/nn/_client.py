@@ -1,6 +1,5 @@
 """A site's network and its rows, and training its slice of a fused one."""
 
-import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
@@ -17,12 +16,14 @@ from torch_spahm.nn import _head
 from torch_spahm.nn._aggregator import NetworkAggregator
 from torch_spahm.nn._fused import FusedNetwork
 from torch_spahm.nn._modules import build_module, require_same
+from torch_spahm.nn._place import lie_far
 from torch_spahm.nn._probes import draw, fingerprints
 from torch_spahm.nn._slices import add_changes, slice_layers
 from torch_spahm.nn._stages import shifted
 from torch_spahm.nn._structure import Layers, Structure
 from torch_spahm.nn._trace import trace
-from torch_spahm.nn._weights import find_input_shape, read_layers, write_layers
+from torch_spahm.nn._user_module import require_faithful, twin_of, unwrap
+from torch_spahm.nn._weights import find_input_shape, read_layers, write_form, write_layers
 
 
 class NetworkClient(Site):
@@ -32,12 +33,13 @@ class NetworkClient(Site):
 
     Args:
         model: Maps one tensor to one tensor.
-        x: The inputs of its rows, (N, ...). Sums need them, and they make its slices better.
+        x: The inputs of its rows, (N, ...). Sums need them. They also make its slices better,
+            and tell the server whether its columns are far from standardised.
             A data frame's column names are sent, and must be the same at every client.
         y: Their classes, (N,) integers, or their targets, (N, C) floats.
         class_counts: (C,) its rows of each class, or one number of rows. By default, those of `y`.
         train: Trains a module in place. Before each match it is called on a copy of `model`, or
-            on this client's slice once there is a fused network.
+            on this client's slice once there is a fused network. Shared parameters are frozen.
         shared: Names of submodules, before the first fused layer or after the last, that are the
             same on every client. One that is frozen need not be named.
         input_shape: Of one input to the first fused layer. By default it is that of `x`, or else
@@ -58,21 +60,26 @@ class NetworkClient(Site):
         policy: Policy | None = None,
     ) -> None:
         super().__init__(NetworkAggregator(refinement_rounds=2)._program, self, policy=policy)
+        model, shared = unwrap(model, [shared] if isinstance(shared, str) else shared)
         self._model, self._train, self._names = model, train, column_names(x)
-        traced = trace(model, [shared] if isinstance(shared, str) else shared)
+        traced = trace(model, shared)
         self._structure = structure = traced.structure
         self._layers = read_layers(structure, write_layers(traced.layers))
         self._last = structure.steps[structure.last].name
         self._first = next(iter(structure.layers.values())).name
-        self._like = traced.layers[self._last].weight
+        self._like, self._form = traced.layers[self._last].weight, write_form(traced.layers)
         self._x, self._y = (v if v is None else _read(v, name) for v, name in ((x, "x"), (y, "y")))
-        if self._y is not None and (self._x is None or len(self._x) != len(self._y)):
+        if self._y is not None and self._x is not None and len(self._x) != len(self._y):
             raise InputError(f"x: expected a row for each of the {len(self._y)} in y.")
-        if self._x is not None and len(self._x) and input_shape is None:
-            input_shape = next(self._inputs(copy.deepcopy(model), self._first)).shape[1:]
+        if self._x is not None and len(self._x):
+            some = self._x[:: -(-len(self._x) // _head.BATCH)]
+            inputs = next(self._inputs(twin_of(model), self._first, some))
+            input_shape = inputs.shape[1:] if input_shape is None else input_shape
+            self._form["far"] = torch.tensor(lie_far(inputs))
         self._shape = find_input_shape(structure, self._layers, input_shape)
         self._counts = self._count(class_counts)
         self._size = None if self._x is None else len(self._x)
+        require_faithful(model, structure, self._shape, self._x if self._size else None)
 
     def predictor(self, result: Arrays) -> nn.Module:
         """Build the fused network from the server's result, in this client's own class."""
@@ -117,7 +124,7 @@ class NetworkClient(Site):
         if self._x is not None and len(self._x):
             # Its own rows are what the slice will train on. The rest keep the other clients' part.
             some = self._x[:: -(-len(self._x) // len(probes))]
-            own = torch.cat([*self._inputs(copy.deepcopy(self._model), self._first, some)])
+            own = torch.cat([*self._inputs(twin_of(self._model), self._first, some)])
             probes = torch.cat([own.to(probes), probes[: max(len(probes) - len(own), len(own))]])
         return slice_layers(structure, fused, probes, held)
 
@@ -154,6 +161,7 @@ class NetworkClient(Site):
         return {
             **structure.write(),
             **write_layers(layers),
+            **self._form,
             "atoms": fingerprints(structure, layers, self._shape, held),
             "held": torch.tensor(held),
             "earlier": earlier,

@@ -9,7 +9,7 @@ from torch_spahm._rounds.result import require_result
 from torch_spahm.aggregation import Arrays, Fused
 from torch_spahm.nn._modules import build_module
 from torch_spahm.nn._structure import Structure
-from torch_spahm.nn._weights import read_layers
+from torch_spahm.nn._weights import read_layers, restore_form
 
 
 class FusedNetwork(Fused):
@@ -33,11 +33,18 @@ class FusedNetwork(Fused):
         super().__init__({name: value for name, value in arrays.items() if name != "assignment"})
         self._structure, self._like = Structure.read(arrays), like
         self.feature_names = read_names(arrays)
-        self._layers = read_layers(self._structure, arrays)
+        layers = read_layers(self._structure, arrays)
         names = (step.name for step in self._structure.heads)
-        self.widths = dict(zip(names, self._structure.widths(self._layers), strict=True))
+        self.widths = dict(zip(names, self._structure.widths(layers), strict=True))
 
     @cached_property
     def model(self) -> nn.Module:
-        """The network, in evaluation mode: a widened copy of `like`, or else a plain module."""
-        return build_module(self._structure, self._layers, self._like)
+        """The network, in evaluation mode: a widened copy of `like`, or else a plain module.
+
+        It has the dtype and the frozen parameters of `like`, or else those that all clients had.
+        A width written into a `view` also gives a plain module; ``x.flatten(1)`` keeps the class.
+        """
+        layers = read_layers(self._structure, self.arrays)
+        if self._like is None:
+            restore_form(layers, self.arrays)
+        return build_module(self._structure, layers, self._like)

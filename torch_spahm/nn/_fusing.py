@@ -9,13 +9,16 @@ from torch import Tensor
 from torch_spahm.aggregation import Aggregator
 from torch_spahm.errors import InputError, UnmatchedWarning
 from torch_spahm.nn._budget import within_budget
-from torch_spahm.nn._matching import Units, match
+from torch_spahm.nn._matching import Units, match, side_by_side
 from torch_spahm.nn._merge import Merge
-from torch_spahm.nn._probes import draw, record
+from torch_spahm.nn._place import may_lie_far, recorded_moments
+from torch_spahm.nn._probes import draw, record, rms
 from torch_spahm.nn._structure import Layers, Structure
 
 _CHECKED = 256
 _MOST_MISSED = 0.25
+_UNEVEN = 2.0
+_EXACT = 1e-6  # as true copies fuse
 
 
 @torch.no_grad()
@@ -27,6 +30,8 @@ def fuse_layers(
     options: Aggregator,
     widths: Sequence[int | None],
     earlier: Sequence[Sequence[Tensor]] | None = None,
+    moments: Tensor | None = None,
+    is_far: bool | None = None,
 ) -> tuple[Layers, list[Units]]:
     """Match each group of units, and merge the networks.
 
@@ -35,13 +40,16 @@ def fuse_layers(
         class_counts: (J, C) each client's rows for each output.
         widths: One for each group, or None to learn it.
         earlier: By group and then by client, the labels, (n_j,), to start from.
+        moments: As for `draw`.
+        is_far: Whether the rows lie far from the origin, if a client has said.
     """
     # A logit's standard error falls as the root of its class's rows.
     shares = (class_counts + 1e-6).sqrt()
     if earlier:  # all began from one function, so their changes are averaged as FedAvg does
         shares = (class_counts + 1e-6).sum(1, keepdim=True).expand_as(shares)
     shares = shares / shares.sum(0)
-    probes = draw(structure, networks, shape, torch.Generator().manual_seed(options.seed))
+    moments = recorded_moments(structure, networks) if moments is None else moments
+    probes = draw(structure, networks, shape, torch.Generator().manual_seed(options.seed), moments)
     recordings = [
         record(structure, layers, probes, own, options.seed)
         for layers, own in zip(networks, shares, strict=True)
@@ -64,21 +72,35 @@ def fuse_layers(
         if width < learned[group]:
             units[group] = match(structure, group, recordings, options, width, units[group].labels)
     fused = Merge(structure, networks, recordings, units, shares).layers(probes)
-    _warn_if_unlike(structure, fused, networks, shares, probes[:_CHECKED])
+    missed = _missed(structure, fused, networks, shares, probes[:_CHECKED])
+    if is_far is None:
+        is_far = may_lie_far(structure, networks, probes[:_CHECKED] / rms(probes))
+    if is_far and moments is None and missed > _EXACT:
+        # Only the networks side by side are sure to be right wherever the rows lie.
+        apart = [side_by_side(own, earlier[g] if earlier else None) for g, own in enumerate(units)]
+        if any(w and w < own.width for w, own in zip(widths, apart, strict=True)):
+            _warn("These networks seem to read columns that are far from standardised.")
+            return fused, units
+        if (shares.amax(1) > _UNEVEN * shares.amin(1)).any():
+            _warn("On columns in their own units, clients of uneven classes can mislead.")
+        units = [own if w else each for w, own, each in zip(widths, units, apart, strict=True)]
+        return Merge(structure, networks, recordings, units, shares).layers(probes), units
+    if missed > _MOST_MISSED:
+        _warn(f"It misses {missed:.0%} of the variance of the clients' output on random inputs.")
     return fused, units
 
 
-def _warn_if_unlike(
+def _missed(
     structure: Structure, fused: Layers, networks: Sequence[Layers], shares: Tensor, probes: Tensor
-) -> None:
+) -> float:
     """Hold the fused network to the average of the clients' outputs, which it stands for."""
     got, *each = (structure.outputs(own, probes).movedim(1, -1) for own in (fused, *networks))
     wanted = torch.stack([own * share for own, share in zip(each, shares, strict=True)]).sum(0)
-    missed = float(((got - wanted).square().mean() / wanted.var(0).mean()).nan_to_num())
-    if missed > _MOST_MISSED and not torch.allclose(got, wanted, rtol=1e-3):
-        warnings.warn(
-            f"The fused network misses {missed:.0%} of the variance of the clients' average "
-            "output on random inputs. Check its accuracy, and raise width or pass data.",
-            UnmatchedWarning,
-            stacklevel=2,
-        )
+    if torch.allclose(got, wanted, rtol=1e-3):
+        return 0.0
+    return float(((got - wanted).square().mean() / wanted.var(0).mean()).nan_to_num())
+
+
+def _warn(cause: str) -> None:
+    message = f"Check the fused network's accuracy, and raise width or pass data. {cause}"
+    warnings.warn(message, UnmatchedWarning, stacklevel=3)

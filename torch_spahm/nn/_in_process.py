@@ -28,7 +28,8 @@ def fuse_models(
         networks: One module a client.
         class_counts: (J, C) each client's rows of each class. With them, a client has little say
             in a class that it has hardly seen.
-        data: One pair ``(x, y)`` a client. The last layer is then refitted from sums over them.
+        data: One pair ``(x, y)`` a client. Sums over them give the class counts, place the inputs
+            that units are compared on, and refit the last layer.
         width: As `NetworkAggregator` takes it. By default each layer's is learned.
         shared: As `NetworkClient` takes it.
         input_shape: As `NetworkClient` takes it.

@@ -77,6 +77,16 @@ def match(
     return Units(labels.split(sizes), weights)
 
 
+def side_by_side(found: Units, earlier: Sequence[Tensor] | None) -> Units:
+    """Match no units but those that had the same `earlier` label."""
+    sizes = [len(own) for own in found.labels]
+    labels = torch.full_like(torch.cat(list(found.labels)), -1)
+    labels = torch.cat(list(earlier)).to(labels) if earlier else labels
+    fresh = labels.max() + 1 + torch.arange(len(labels)).to(labels)
+    labels = labels.where(labels >= 0, fresh).unique(return_inverse=True)[1]
+    return Units(labels.split(sizes), found.importance)
+
+
 def _family(atoms: Tensor) -> Gaussian:
     """The noise is given, since a learned one merges units that are only alike."""
     spread = atoms.var(0, correction=0).mean() + 1e-12

@@ -153,9 +153,9 @@ class Merge:
         own = own.scatter_(1, pooling.labels[:, None], pooling.ratios[:, None])[:, :-1]
         fused = sample(value, pooling.width)
         missed = self._values(at) - fused @ own.T
-        sizes = rms(fused, 0)
-        sizes = sizes.maximum(torch.finfo(sizes.dtype).eps ** 0.5 * sizes.median())
-        columns = (fused - centred * fused.mean(0)) / sizes
+        columns, sizes = fused - centred * fused.mean(0), rms(fused, 0)
+        least = torch.finfo(sizes.dtype).eps ** 0.5 * sizes.maximum(sizes.median())
+        columns = columns / (sizes := rms(columns, 0).maximum(least))
         gram = (columns.T @ columns).double()
         gram.diagonal().add_(_RIDGE * len(fused))
         slopes = torch.linalg.solve(gram, (columns.T @ missed).double()).T.to(value) / sizes
@@ -170,11 +170,12 @@ class Merge:
         weight, bias = torch.ones_like(slope), torch.zeros_like(slope)
         if own[0].affine:
             weight = pooling.merge(torch.cat([norm.weight for norm in own]).abs())
+        if own[0].bias is not None:
             bias = pooling.merge(torch.cat([norm.bias for norm in own]))
         variance = ((weight / slope).square() - own[0].eps).clamp_min(0)
         tensors = {"running_mean": (bias - pooling.merge(offsets)) / slope, "running_var": variance}
         learned = {"weight": slope * (variance + own[0].eps).sqrt(), "bias": bias}
-        return tensors | (learned if own[0].affine else {})
+        return tensors | {name: learned[name] for name, _ in own[0].named_parameters()}
 
     def _slopes(self, at: int, own: Sequence[Any]) -> Tensor:
         slopes = torch.cat([prelu.weight for prelu in own])
@@ -191,7 +192,7 @@ def _affine(norms: Sequence[Any]) -> tuple[Tensor, Tensor]:
     """Return the slope and the offset, (N,), of the batch norms side by side."""
     slopes = [(n.weight if n.affine else 1) / (n.running_var + n.eps).sqrt() for n in norms]
     offsets = [
-        (n.bias if n.affine else 0) - slope * n.running_mean
+        (0 if n.bias is None else n.bias) - slope * n.running_mean
         for n, slope in zip(norms, slopes, strict=True)
     ]
     return _off_zero(torch.cat(slopes)), torch.cat(offsets)

@@ -1,6 +1,7 @@
 """From fused layers back to a module."""
 
 import copy
+import hashlib
 from collections.abc import Collection
 
 from torch import Tensor, nn
@@ -8,6 +9,10 @@ from torch import Tensor, nn
 from torch_spahm.errors import InputError
 from torch_spahm.nn._structure import Layers, Structure
 from torch_spahm.nn._trace import trace
+from torch_spahm.nn._user_module import unwrap
+
+_ARGUMENT = {"kind": "a tensor", "digest": hashlib.sha256(b"()").hexdigest()[:16]}
+"""How older files hold an optional argument of `forward`. Only their layers can be compared."""
 
 
 class Network(nn.Module):
@@ -40,6 +45,7 @@ def build_module(structure: Structure, layers: Layers, like: nn.Module | None) -
                 "module of their class."
             )
         return Network(structure, layers).eval()
+    like = unwrap(like)[0]
     names = shared_modules(structure, like)
     model = copy.deepcopy(like).eval()
     model.zero_grad()
@@ -47,11 +53,13 @@ def build_module(structure: Structure, layers: Layers, like: nn.Module | None) -
     require_same(before.structure, structure)
     for name, layer in before.layers.items():
         kept = next(iter(layer.state_dict().values()))
+        for key, value in layer.named_parameters():
+            layers[name].get_parameter(key).requires_grad_(value.requires_grad)
         layer.__dict__.update(vars(layers[name].to(kept)))  # in place, as it may have two names
     after = trace(model, names)
     is_resized = structure.widths(before.layers) != structure.widths(dict(like.named_modules()))
     is_fixed = is_resized and before.sizes.items() & after.sizes.items()
-    if not is_fixed and after.structure.steps == structure.steps:
+    if not is_fixed and after.structure.steps == before.structure.steps:
         return model
     if own_code:
         raise InputError(
@@ -69,11 +77,15 @@ def shared_modules(structure: Structure, model: nn.Module) -> Collection[str]:
 
 
 def require_same(own: Structure, fused: Structure) -> None:
-    for mine, theirs in zip(own.steps, fused.steps, strict=False):
+    steps, others = own.steps, fused.steps
+    if any(step.kwargs == _ARGUMENT for step in others):
+        steps, others = [*own.layers.values()], [*fused.layers.values()]
+        steps, others = ([s.model_copy(update={"inputs": ()}) for s in e] for e in (steps, others))
+    for mine, theirs in zip(steps, others, strict=False):
         if mine != theirs:
             cause = "other settings or shared weights" if str(mine) == str(theirs) else theirs
             raise InputError(
                 f"expected the fused network's structure, but for {mine} it has {cause}."
             )
-    if len(own.steps) != len(fused.steps):
-        raise InputError(f"expected the fused {len(fused.steps)} steps, got {len(own.steps)}.")
+    if len(steps) != len(others):
+        raise InputError(f"expected the fused {len(others)} steps, got {len(steps)}.")

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_spahm.nn import _steps as ops
+from torch_spahm.nn._place import recorded_moments
 from torch_spahm.nn._structure import Layers, Structure
 
 SAMPLES = 4096
@@ -37,12 +38,19 @@ class Recording:
 
 
 def draw(
-    structure: Structure, networks: Sequence[Layers], shape: Sequence[int], random: torch.Generator
+    structure: Structure,
+    networks: Sequence[Layers],
+    shape: Sequence[int],
+    random: torch.Generator,
+    moments: Tensor | None = None,
 ) -> Tensor:
     """Draw inputs, (P, *shape), of which half is noise and half lies along the first layer's units.
 
     Training adds sums of the rows to those weights, so they lie much as the rows do. Each probe
     has its own contrast and offset, since real images are flat in places and seldom centred.
+
+    Args:
+        moments: (2, shape[0]) the mean and spread of each column or channel, if they are known.
     """
     first, step = next((at, s) for at, s in structure.layers.items() if s.op in ops.MIXING)
     like = networks[0][step.name].weight
@@ -51,7 +59,9 @@ def draw(
     wanted = min(max(_PER_UNIT * widest, SAMPLES // 4), SAMPLES)
     count = min(max(_MOST_VALUES // max(sizes), _FEWEST_PROBES), wanted)
     x = noise((count, *shape), random, like)
-    moments = _input_moments(structure, networks, len(shape))
+    moments = recorded_moments(structure, networks) if moments is None else moments
+    if moments is not None:
+        moments = moments.to(like).view(2, -1, *[1] * (len(shape) - 1))
 
     def first_values(layers: Layers, x: Tensor) -> Tensor:
         x = x if moments is None else moments[0] + moments[1] * x
@@ -68,19 +78,6 @@ def draw(
     if moments is not None:
         return moments[0] + moments[1] * x / rms(x)
     return x * _scale(structure, first, networks, x)
-
-
-def _input_moments(
-    structure: Structure, networks: Sequence[Layers], axes: int
-) -> tuple[Tensor, Tensor] | None:
-    """Return the pooled inputs' mean and spread, if a batch norm has recorded them."""
-    step = next(iter(structure.layers.values()))
-    if step.op not in ops.NORMS:
-        return None
-    norms, shape = [layers[step.name] for layers in networks], (-1, *[1] * (axes - 1))
-    means = torch.stack([norm.running_mean for norm in norms])
-    within = torch.stack([norm.running_var + norm.eps for norm in norms]).mean(0)
-    return means.mean(0).view(shape), (within + means.var(0, correction=0)).sqrt().view(shape)
 
 
 def _scale(structure: Structure, first: int, networks: Sequence[Layers], x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm._checks import require_shapes
+from torch_spahm._column_moments import Moments, from_total, to_summand
 from torch_spahm._columns import read_names, write_names
 from torch_spahm._inputs import working_device
 from torch_spahm._rounds.aggregator import public
@@ -18,11 +19,14 @@ from torch_spahm.nn import _head
 from torch_spahm.nn._fusing import fuse_layers
 from torch_spahm.nn._probes import fingerprints
 from torch_spahm.nn._structure import Structure
-from torch_spahm.nn._weights import find_input_shape, read_layers, write_layers
+from torch_spahm.nn._user_module import twin_of
+from torch_spahm.nn._weights import common_form, find_input_shape, read_layers, write_layers
 
 if TYPE_CHECKING:
     from torch_spahm.nn._aggregator import NetworkAggregator
     from torch_spahm.nn._client import NetworkClient
+
+_MOMENTS = "_input_moments"
 
 
 def match_units(server: "NetworkAggregator") -> Match:
@@ -39,9 +43,7 @@ def match_units(server: "NetworkAggregator") -> Match:
 def _upload(site: "NetworkClient", shared: Shared) -> Arrays:
     if "refits" in shared:  # the fused layer is at least as wide, so this site need not train
         _head.require_refittable(site._like.shape[1])
-    least = shared.policy.min_rows
-    if 0 < (site._size or 0) < least:
-        raise shared.policy._refusal("min_rows", f"This network has {site._size} row(s) behind it.")
+    least = _require_rows_enough(site, shared)
     upload = {**site._upload(shared), **write_names(site._names)}
     counts = upload["class_counts"]
     if (
@@ -54,6 +56,12 @@ def _upload(site: "NetworkClient", shared: Shared) -> Arrays:
     return upload
 
 
+def _require_rows_enough(site: "NetworkClient", shared: Shared) -> int:
+    if 0 < (site._size or 0) < shared.policy.min_rows:
+        raise shared.policy._refusal("min_rows", f"This network has {site._size} row(s) behind it.")
+    return shared.policy.min_rows
+
+
 def _layout(reply: Arrays) -> str:
     structure = Structure.read(reply)
     digest = _digest(structure.write())[:8]
@@ -63,6 +71,7 @@ def _layout(reply: Arrays) -> str:
 
 def _check(server: "NetworkAggregator", state: Arrays, reply: Arrays) -> None:
     structure = Structure.read(reply)
+    common_form([reply])
     layers = read_layers(structure, reply)
     find_input_shape(structure, layers, reply["input_shape"].tolist())
     widths, last = structure.widths(layers), layers[structure.steps[structure.last].name]
@@ -88,16 +97,20 @@ def _combine(server: "NetworkAggregator", before: Arrays, sent: Sequence[Arrays]
     sizes = [structure.widths(layers) for layers in networks]
     ids = [r["earlier"].split(own) for r, own in zip(replies, sizes, strict=True)]
     is_warm = any((reply["earlier"] >= 0).any() for reply in replies)
-    if len({bool(reply["counted"]) for reply in replies}) > 1:
-        raise InputError("Expected class_counts or rows from every client, or from none.")
+    counts = torch.stack([reply["class_counts"].to(like) for reply in replies])
+    if (is_counted := torch.stack([reply["counted"].to(device) for reply in replies]).bool()).any():
+        counts[~is_counted] = counts[is_counted].mean(0)  # as an average client
+    said = [bool(reply["far"].any()) for reply in replies if "far" in reply]
     layers, units = fuse_layers(
         structure,
         networks,
         shape := replies[0]["input_shape"].tolist(),
-        torch.stack([reply["class_counts"].to(like) for reply in replies]),
+        counts,
         server,
         _widths(server, structure),
         list(zip(*ids, strict=True)) if is_warm else None,
+        before.get(_MOMENTS),
+        any(said) if said else None,
     )
     widths = [each.width for each in units]
     rows = []
@@ -105,13 +118,14 @@ def _combine(server: "NetworkAggregator", before: Arrays, sent: Sequence[Arrays]
         own = (each.labels[j][:n] for each, n in zip(units, reply["held"], strict=True))
         rows.append(torch.cat([shifted(part, sum(widths[:g])) for g, part in enumerate(own)]))
     last = layers[structure.steps[structure.last].name]
-    state = structure.write() | write_layers(layers)
+    state = structure.write() | write_layers(layers) | common_form(replies)
     state["atoms"] = fingerprints(structure, layers, shape, widths)
     state["counts"] = (torch.cat(rows) + 1).bincount(minlength=sum(widths) + 1)[1:]
     if server.refinement_rounds and last.weight.ndim == 2:
         _head.require_refittable(last.in_features)
         state["_merged_head"] = _head.head_of(last)
     state |= write_names(read_names(*replies))
+    state |= {_MOMENTS: before[_MOMENTS]} if _MOMENTS in before else {}
     return Aggregate(state, [rows[order.index(client)] for client in range(len(sent))])
 
 
@@ -126,17 +140,48 @@ def _widths(server: "NetworkAggregator", structure: Structure) -> list[int | Non
     return [width or server.num_atoms] * len(names)
 
 
+def _rows(site: "NetworkClient", shared: Shared) -> tuple[Tensor, Tensor]:
+    """Return the rows that go into every sum, and their targets."""
+    if site._x is None or site._y is None:
+        raise InputError("refinement_rounds needs rows. Pass x and y to NetworkClient.")
+    _require_rows_enough(site, shared)
+    y = _head.read_targets(site._y, site._structure, len(site._like)).to(site._like.device)
+    if y.is_floating_point() or not len(y):
+        return site._x, y
+    # No other site may have such a class, and its total would then be these rows.
+    if rare := int((is_rare := y.bincount()[y] < shared.policy.min_rows).sum()):
+        shared.changes.append(f"Left out {rare} row(s) of rare classes.")
+    return site._x[~is_rare.to(site._x.device)], y[~is_rare]
+
+
+def _sum_inputs(site: "NetworkClient", shared: Shared) -> Arrays:
+    """Sum the moments of each column or channel that the first fused layer reads."""
+    _head.require_refittable(site._like.shape[1])
+    columns, parts = [Moments()] * site._shape[0], []
+    for batch in site._inputs(twin_of(site._model), site._first, _rows(site, shared)[0]):
+        values = batch.transpose(0, 1).flatten(1).double().cpu()
+        parts.append((values.shape[1], *torch.var_mean(values, 1, correction=0)))
+    if parts:
+        counts, variances, means = zip(*parts, strict=True)
+        shares = torch.tensor(counts, device="cpu").double() / sum(counts)
+        mean = shares @ torch.stack(means)
+        variance = shares @ (torch.stack(variances) + (torch.stack(means) - mean).square())
+        pairs = zip(mean.tolist(), variance.tolist(), strict=True)
+        columns = [Moments(sum(counts), *pair) for pair in pairs]
+    return {"moments": to_summand(columns)}
+
+
+def _place_inputs(state: Arrays, total: Arrays) -> Arrays:
+    columns = from_total(total["moments"])
+    if not any(own.varies for own in columns):
+        return {}
+    pairs = [(own.mean, own.variance**0.5) for own in columns]
+    return {_MOMENTS: torch.tensor(pairs, dtype=torch.float64).T.contiguous()}
+
+
 def _batches(site: "NetworkClient", shared: Shared) -> tuple[_head.Batches, Tensor]:
     """Return the fused last layer's inputs and their targets, and that layer's head."""
-    if site._y is None:
-        raise InputError("refinement_rounds needs rows. Pass x and y to NetworkClient.")
-    y = _head.read_targets(site._y, site._structure, len(site._like)).to(site._like.device)
-    model, x = site.predictor(shared), site._x
-    if x is not None and len(y) and not y.is_floating_point():
-        # No other site may have such a class, and its total would then be these rows.
-        if rare := int((is_rare := y.bincount()[y] < shared.policy.min_rows).sum()):
-            shared.changes.append(f"Left out {rare} row(s) of rare classes.")
-        x, y = x[~is_rare.to(x.device)], y[~is_rare]
+    (x, y), model = _rows(site, shared), site.predictor(shared)
     batches = zip(site._inputs(model, site._last, x), y.split(_head.BATCH), strict=False)
     return batches, _head.head_of(model.get_submodule(site._last))
 
@@ -165,6 +210,7 @@ def _calibrate(state: Arrays, total: Arrays) -> Arrays:
     return _with_head(state, _head.blend(refitted.to(merged), merged, best))
 
 
+PLACE = Sum("inputs", statistics=_sum_inputs, finish=_place_inputs)
 REFIT = Sum(
     "sums",
     statistics=_sum_moments,

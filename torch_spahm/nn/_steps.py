@@ -71,7 +71,9 @@ def settings_of(layer: nn.Module) -> dict[str, Any]:
     names = ["eps", "momentum", "affine"] if kind in NORMS else []
     if kind.startswith("Conv"):
         names = ["kernel_size", "stride", "padding", "dilation", "padding_mode"]
-    bias = {"bias": layer.bias is not None} if kind in MIXING else {}
+    # A batch norm names its bias only if it has dropped it, as older torch has no such argument.
+    is_named = kind in MIXING or (kind in NORMS and layer.affine and layer.bias is None)
+    bias = {"bias": layer.bias is not None} if is_named else {}
     return {name: getattr(layer, name) for name in names} | bias
 
 

@@ -1,6 +1,5 @@
 """From a user's module to its structure, by symbolic tracing."""
 
-import copy
 import hashlib
 import json
 import operator
@@ -16,6 +15,7 @@ from torch_spahm.errors import InputError
 from torch_spahm.nn import _steps as ops
 from torch_spahm.nn._steps import Step
 from torch_spahm.nn._structure import Layers, Structure
+from torch_spahm.nn._user_module import refuse_adapters, tensors_of, twin_of
 
 _LAYER_TYPES = {getattr(nn, name) for name in ops.LAYERS}
 _ALIASES = {
@@ -54,23 +54,34 @@ def trace(model: Any, shared: Collection[str] = ()) -> Traced:
     """Find the layers of `model`, which is left as it is."""
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise InputError(f"expected a plain torch.nn.Module, got {type(model).__name__}.")
+    try:
+        traced = _trace(model, shared)
+    except InputError:
+        refuse_adapters(model, (), shared)  # the truer cause
+        raise
+    refuse_adapters(model, traced.layers, shared)
+    return traced
+
+
+def _trace(model: nn.Module, shared: Collection[str]) -> Traced:
     modules = dict(model.named_modules())
     if unknown := [name for name in shared if not name or name not in modules]:
         raise InputError(f"shared: expected names of submodules, got {unknown}.")
-    for name, value in model.state_dict().items():
-        if nn.parameter.is_lazy(value) or not value.isfinite().all():
+    for name, value in (*model.named_parameters(), *model.named_buffers()):
+        is_learned = isinstance(value, nn.Parameter) or "running_" in name  # a mask may hold -inf
+        if nn.parameter.is_lazy(value) or (is_learned and not value.isfinite().all()):
             raise InputError(f"{name}: expected trained, finite weights.")
     is_training = any(parameter.requires_grad for parameter in model.parameters())
     frozen = [name for name, module in modules.items() if is_training and _is_frozen(module)]
     _refuse_hooks(modules, [*shared, *frozen])
     # Tracing stores constants on the module, and evaluation mode must not leak to the user's.
-    twin = copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())}).eval()
+    twin = twin_of(model)
     try:
         graph = _Tracer({*shared, *frozen}).trace(twin)
     except Exception as error:
         raise InputError(
-            f"cannot trace {type(model).__name__}.forward: {error}. It must not branch or loop on "
-            "a tensor's values or sizes, except inside a module that is named in shared=."
+            f"cannot trace {type(model).__name__}.forward: {error}. It must run on one tensor, and "
+            "not branch or loop on its values or sizes, except in a module named in shared=."
         ) from error
     reader = _Reader(twin, shared, frozen)
     for node in graph.nodes:
@@ -109,7 +120,13 @@ class _Tracer(fx.Tracer):
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
 
+    def create_args_for_root(self, *_: Any, **__: Any) -> tuple[Any, list[Any]]:
+        """Call the module as a user does, so that every other argument has its default."""
+        return lambda x: self.root(x), [self.create_proxy("placeholder", "x", (), {})]
+
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        if m is self.root:
+            return False
         home = type(m).__module__.rpartition(".")[2]
         is_plain = home in ("activation", "pooling", "dropout", "flatten", "linear")
         return module_qualified_name in self.closed or (
@@ -156,13 +173,12 @@ class _Reader:
                 self.step_of[node] = self.output = inputs[0]
                 return
             step = self._function(node, name, inputs)
-        elif node.op == "placeholder" and not self.steps:
+        elif node.op == "placeholder":
             step = Step(op="input")
         elif node.op == "call_module":
             step = self._module(name, inputs)
         else:
-            value = operator.attrgetter(name)(self.root) if node.op == "get_attr" else None
-            step = _opaque(name, "a tensor", (), {"": value} if value is not None else {})
+            step = _opaque(name, "a tensor", (), {"": operator.attrgetter(name)(self.root)})
         self.step_of[node] = self.output = at = len(self.steps)
         self.steps.append(Step.model_validate_json(step.model_dump_json()))
         if step.op in ops.LAYERS or self.fused.intersection(inputs):
@@ -202,12 +218,12 @@ class _Reader:
             if not getattr(module, "track_running_stats", True):
                 raise InputError(f"cannot fuse {name!r}, a batch norm with no running statistics.")
             return Step(op=kind, inputs=inputs, name=name, kwargs=ops.settings_of(module))
-        if module.state_dict() and not is_shared and not is_hidden:
+        if tensors_of(module) and not is_shared and not is_hidden:
             raise InputError(
                 f"cannot fuse {name!r} ({kind}). If it is the same on every client, freeze it or "
                 f"pass shared=[{name!r}]."
             )
-        return _opaque(name, kind, inputs, module.state_dict())
+        return _opaque(name, kind, inputs, tensors_of(module))
 
     def _function(self, node: fx.Node, name: str, inputs: tuple[int, ...]) -> Step:
         op = (_ALIASES | _AUGMENTED).get(name, name.rstrip("_"))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torch_spahm._arrays import Arrays
+from torch_spahm._arrays import Arrays, pack_words, unpack_words
 from torch_spahm.errors import InputError
 from torch_spahm.nn import _steps as ops
 from torch_spahm.nn._structure import Layers, Structure
@@ -14,6 +14,7 @@ _PREFIX = "layers/"
 _LARGEST_SIDE = {1: 8192, 2: 256, 3: 64}
 _USUAL_SIDES = (32, 28)
 _MAX_INPUT_SIZE = 2**24
+_HALVES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16)}
 
 
 def write_layers(layers: Layers) -> dict[str, Tensor]:
@@ -39,6 +40,29 @@ def read_layers(structure: Structure, arrays: Arrays, like: Tensor | None = None
             layers[step.name] = ops.build_layer(step, own)
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"expected the weights of {step}: {error}") from error
+    return layers
+
+
+def write_form(layers: Layers) -> dict[str, Tensor]:
+    """Say what `write_layers` loses: which parameters are frozen, and any half precision."""
+    named = [each for name, layer in layers.items() for each in layer.named_parameters(name)]
+    notes = [name for name, value in named if not value.requires_grad]
+    return {"form": pack_words([*notes, str(named[-1][1].dtype)])}
+
+
+def common_form(replies: Sequence[Arrays]) -> dict[str, Tensor]:
+    notes = (set(unpack_words(reply, "form")) for reply in replies)
+    return {"form": pack_words(sorted(set.intersection(*notes)))}
+
+
+def restore_form(layers: Layers, arrays: Arrays) -> Layers:
+    """Change the layers in place, as `write_form` described them."""
+    notes = unpack_words(arrays, "form") if "form" in arrays else []
+    for name, layer in layers.items():
+        for dtype in _HALVES.keys() & notes:
+            layer.to(_HALVES[dtype])
+        for key, value in layer.named_parameters(name):
+            value.requires_grad_(key not in notes)
     return layers
 
 
