@@ -287,3 +287,20 @@ def test_rows_correct_the_spread_of_a_weighted_kmeans():
     models[0].fit(ROWS[0], sample_weight=np.full(len(ROWS[0]), 1000.0))
     found = fuse_models(models, data=ROWS).model.covariances_
     np.testing.assert_allclose(np.sort(found), np.sort(expected))
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e3])
+def test_sample_weights_do_not_spoil_the_match_and_refinement_keeps_them(size):
+    weights = [size * np.random.default_rng(0).uniform(0.1, 3, len(x)) for x in ROWS]
+    models = [
+        KMeans(len(held), n_init=3, random_state=0).fit(x, sample_weight=w)
+        for x, w, held in zip(ROWS, weights, HOLDINGS, strict=True)
+    ]
+    assert sorted(fuse_models(models).counts) == [2, 2, 2, 2, 3]
+    with pytest.raises(InputError, match="fitted with sample weights"):
+        fuse_models(models, data=ROWS, refinement_rounds=2)
+    fused = fuse_models(models, data=ROWS, sample_weights=weights, refinement_rounds=2).model
+    pooled = KMeans(5, init=fused.cluster_centers_).fit(X, sample_weight=np.concatenate(weights))
+    np.testing.assert_allclose(fused.cluster_centers_, pooled.cluster_centers_, atol=1e-9)
+    with pytest.raises(InputError, match="Client 0: sample_weight"):
+        fuse_models(models, data=ROWS, sample_weights=[-w for w in weights])

@@ -55,12 +55,25 @@ def _read_kmeans(model: Any) -> tuple[Components, float | None]:
         return _components("kmeans", weights, means, variances), None
     sizes = np.bincount(model.labels_, minlength=len(means))
     variances = np.full(len(means), model.inertia_ / (sizes.sum() * means.shape[1]))
+    if isinstance(model, KMeans) and model.tol > 0 and hasattr(model, "_tol"):
+        variances[:] = _unweighted_variance(model, sizes / sizes.sum(), variances[0])
     if isinstance(model, MiniBatchKMeans) and not (hasattr(model, "n_iter_") and sizes.all()):
         # After partial_fit, labels_ are the last batch's alone. Only `fit` sets n_iter_.
         seen = getattr(model, "_counts", np.ones(len(means))).astype(np.float64)
         num_rows = None if hasattr(model, "n_iter_") else float(seen.sum())
         return _components("kmeans", seen, means, variances), num_rows
     return _components("kmeans", sizes, means, variances), float(sizes.sum())
+
+
+def _unweighted_variance(model: Any, shares: np.ndarray, stated: float) -> float:
+    """Sample weights multiply `inertia_`, which may then misstate the clusters' spread.
+
+    The model's scaled tolerance holds the rows' plain variance, and the centres take the rest.
+    """
+    total, centres = float(model._tol / model.tol), model.cluster_centers_.astype(np.float64)
+    left = abs(total - float(shares @ np.square(centres - shares @ centres).mean(1)))
+    is_misstated = max(left, stated) > 3 * min(left, stated) + model.tol * total
+    return left if is_misstated else stated
 
 
 def _components(kind: str, weights: Any, means: Any, covariances: Any) -> Components:

@@ -22,6 +22,7 @@ class FusedMixture(Fused):
         model: A fitted `KMeans` if every client had one, or else a `GaussianMixture`. Both have
             `weights_` and `covariances_`; for k-means those are each cluster's variance a column.
             If the clients had pipelines, it is the last step of one, after a shared scaler.
+            A `KMeans` is float32 if every client's was, and labels only rows of its own dtype.
         assignments: One (K_j,) int64 array a client: the global component that each of its own
             became, or -1 for one that held no rows.
         counts: (L,) how many clients hold each component.

@@ -14,6 +14,7 @@ def fuse_models(
     *,
     data: Iterable[Any] | None = None,
     num_rows: Iterable[int | None] | None = None,
+    sample_weights: Iterable[Any] | None = None,
     refinement_rounds: int = 0,
     **options: Any,
 ) -> FusedMixture:
@@ -25,6 +26,7 @@ def fuse_models(
         models: One fitted model a client; see `MixtureClient`.
         data: Each client's rows, (N_j, D), for refinement.
         num_rows: How many rows each model stands for, which a `GaussianMixture` does not record.
+        sample_weights: Each client's weights, (N_j,), for its rows in `data`.
         refinement_rounds: The most rounds of federated EM after the match.
         **options: For `MixtureAggregator`, such as `tol`, `family` and `seed`.
 
@@ -33,9 +35,10 @@ def fuse_models(
     """
     aggregator = MixtureAggregator(refinement_rounds, **options)
     clients = make_clients(
-        lambda model, x, n: MixtureClient(model, x, num_rows=n),
+        lambda model, x, n, w: MixtureClient(model, x, num_rows=n, sample_weight=w),
         models,
         data=data,
         num_rows=num_rows,
+        sample_weights=sample_weights,
     )
     return FusedMixture.from_arrays(run_openly(aggregator, clients))

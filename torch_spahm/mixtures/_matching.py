@@ -37,11 +37,11 @@ def match_components(server: Aggregator) -> Match:
 
 
 def _upload(site: "MixtureClient", shared: Shared) -> Arrays:
-    own = site._components
+    own, worth = site._components, site._worth(shared)
     if own.kind == "kmeans" and site._rows is not None and len(site._rows):
         # The model records one variance for all its clusters, but the rows show each one's.
-        measured, _ = summarize(own, site._in(site._scaling))
-        own = measured._replace(sizes=measured.sizes / len(site._rows), means=own.means)
+        measured, _ = summarize(own, site._in(site._scaling), worth)
+        own = measured._replace(sizes=measured.sizes / worth.sum(), means=own.means)
     own, scaling = as_allowed(site, own, shared)
     return own.write() | {
         "atoms": own.means.float() if site._is_single else own.means,
@@ -105,7 +105,8 @@ def _match(parts: Sequence[Components], server: Aggregator) -> list[Tensor]:
 
     A few means cannot show how far copies scatter, so a matcher that must learn it keeps them
     apart. But copies lie well within their component's own spread. So the noise is also tried at
-    several shares of that, and the likeliest matching wins.
+    several shares of that, and the likeliest matching wins. A learned noise pays one nat for each
+    of its variances, which is Akaike's correction.
     """
     means = [part.means for part in parts]
     if server.family is not None:

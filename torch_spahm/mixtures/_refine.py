@@ -27,8 +27,14 @@ def _statistics(site: "MixtureClient", shared: Shared) -> Arrays:
     """
     if site._rows is None:
         raise InputError("Refinement needs the client's rows: pass them as data, or as x.")
+    if site._lacks_weights:
+        raise InputError(
+            "This KMeans was fitted with sample weights, which refinement would undo. Pass them "
+            "as sample_weights, or ones to refine without them."
+        )
     fused = Components.read(shared, "cpu")
-    own, score = summarize(fused, site._summed(fused, shared))
+    rows = site._summed(fused, shared)  # fewer only under a policy that allows no weights
+    own, score = summarize(fused, rows, site._worth(shared)[: len(rows)])
     unit, matrices = _unit(fused), has_matrices(fused.kind)
     offsets = (own.means - fused.means) / unit
     squares = own.spreads(matrices=matrices) / _square(unit, matrices) + _square(offsets, matrices)
@@ -116,15 +122,16 @@ def _square(vectors: Tensor, matrices: bool) -> Tensor:
     return vectors[..., :, None] * vectors[..., None, :] if matrices else vectors**2
 
 
-def summarize(fused: Components, x: np.ndarray) -> tuple[Components, float]:
-    """Share the rows, (N, D), among the components.
+def summarize(fused: Components, x: np.ndarray, worth: np.ndarray) -> tuple[Components, float]:
+    """Share the rows, (N, D), which count as `worth`, (N,), among the components.
 
     Returns:
         Each share's size, mean and covariance, which hold the same as its sums but lose no digits
         far from the origin; and the rows' total log likelihood or, for k-means, minus the inertia.
     """
     means = fused.means.numpy(force=True)
-    shares, score = responsibilities(fused, x)
+    shares, scores = responsibilities(fused, x)
+    shares, score = shares * worth[:, None], float(scores @ worth)
     sizes, matrices = shares.sum(0), has_matrices(fused.kind)
     averages = means.copy()
     spreads = np.zeros((*means.shape, x.shape[1]) if matrices else means.shape)
@@ -139,14 +146,14 @@ def summarize(fused: Components, x: np.ndarray) -> tuple[Components, float]:
     return Components(fused.kind, sizes, torch.from_numpy(averages), covariances), score
 
 
-def responsibilities(fused: Components, x: np.ndarray) -> tuple[np.ndarray, float]:
+def responsibilities(fused: Components, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if len(x) == 0:
-        return np.zeros((0, len(fused.means))), 0.0
+        return np.zeros((0, len(fused.means))), np.zeros(0)
     origin = fused.means.mean(0)
     fused, x = fused._replace(means=fused.means - origin), x - origin.numpy(force=True)
     if fused.kind == "kmeans":
         means = fused.means.numpy(force=True)
         nearest = pairwise_distances_argmin(x, means)
-        return np.eye(len(means))[nearest], -float(np.square(x - means[nearest]).sum())
+        return np.eye(len(means))[nearest], -np.square(x - means[nearest]).sum(1)
     model = build_model(fused, (), np.float64)
-    return model.predict_proba(x), float(model.score_samples(x).sum())
+    return model.predict_proba(x), model.score_samples(x)

@@ -32,7 +32,8 @@ class DirichletProcessMixture(ClusterMixin, BaseEstimator):
 
     Args:
         family: How a cluster's rows are distributed, from `torch_spahm.families`. By default a
-            full-covariance Gaussian, whose typical variance in each column is learned.
+            full-covariance Gaussian, whose typical variance in each column is learned. That
+            ignores constant columns, stores N·D²/2 numbers, and refuses more than 2²⁸.
         concentration: α. The larger it is, the more readily a cluster opens.
         n_init_clusters: How many random clusters the search starts from.
         max_iter: The most steps. A step refits the prior and makes one kind of move.
