@@ -93,11 +93,11 @@ def test_without_vectors_short_books_are_not_scored_and_mistakes_are_named(cli, 
 
 
 @pytest.mark.slow
-def test_the_papers_books_reach_the_authors_coherence(cli, real_data, tmp_path):
+def test_the_books_topics_are_coherent_with_unit_length_vectors(cli, real_data, tmp_path):
     folder = real_data / "gutenberg"
     vectors = folder / "glove.6B.50d.books.txt.gz"
     status, out, _ = cli("topics", "--data", folder, "--vectors", vectors, "--methods", "spahm")
     assert status == 0
     assert out.startswith("40 books")
     results = json.loads((tmp_path / "results/topics/results.json").read_text())
-    assert results["methods"]["spahm"]["coherence"] >= -6.82
+    assert results["methods"]["spahm"]["coherence"] >= -6.6  # measured: -6.20 ± 0.13

@@ -111,6 +111,15 @@ def test_an_interrupt_that_numba_wraps_is_still_one(cause, monkeypatch):
         hmm.fit_bphmm(SEQUENCES)
 
 
+def test_an_interrupt_during_the_matched_start_is_a_plain_one(monkeypatch):
+    def climb(*_):
+        raise SystemError("returned a result with an exception set") from KeyboardInterrupt()
+
+    monkeypatch.setattr("torch_spahm.hmm._learner.climb", climb)
+    with pytest.raises(KeyboardInterrupt):
+        hmm.fit_bphmm(SEQUENCES, start="spahm")
+
+
 def test_a_monitor_may_return_nothing(tmp_path):
     hmm.fit_bphmm(SEQUENCES, iterations=1, monitor=lambda states: None).save(tmp_path / "model")
     assert np.isnan(hmm.BPHMM.load(tmp_path / "model").trace["monitor"]).all()

@@ -72,3 +72,20 @@ def test_what_does_not_convert_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "hmmlearn.hmm", None)
     with pytest.raises(ImportError, match=r"torch-spahm\[hmmlearn\]"):
         fuse_models([gaussian_hmm(CORNERS)]).to_hmmlearn()
+
+
+def test_sequences_of_another_model_or_channel_order_are_refused():
+    (one, first), (two, second) = fitted([0, 1, 2]), fitted([3, 2], seed=1)
+    for data in ([second, first], [[-x[:, ::-1] for x in first], second]):
+        with pytest.raises(InputError, match="Client 0: expected the sequences that this model"):
+            fuse_models([one, two], data=data)
+
+
+def test_a_variational_model_weighs_by_the_frames_that_it_counted():
+    from hmmlearn.vhmm import VariationalGaussianHMM
+
+    frames = simulate(CORNERS, states=[0, 1]).sequences[0]
+    model = VariationalGaussianHMM(2, random_state=0).fit(frames)
+    assert fuse_models([model]).frames.sum() == pytest.approx(len(frames))
+    with pytest.raises(InputError, match="it recorded others"):
+        fuse_models([model], data=[frames + 9])

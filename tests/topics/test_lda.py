@@ -202,3 +202,21 @@ def test_a_clients_predictor_reads_its_own_columns_as_the_fused_model_reads_all(
     padded[:, [fused.vocabulary.index(word) for word in words]] = own
     predictor = LDAClient(MODELS[0], words).predictor(fused.to_arrays())
     np.testing.assert_allclose(predictor.transform(own), fused.model.transform(padded))
+
+
+def test_a_vocabulary_may_map_columns_to_words_as_gensims_does():
+    fused = fuse_models(MODELS, vocabularies=[dict(enumerate(own)) for own in VOCABULARIES])
+    assert fused.top_words(4) == fuse_models(MODELS, vocabularies=VOCABULARIES).top_words(4)
+
+
+@pytest.mark.parametrize("method", ["batch", "online"])
+def test_documents_of_another_model_or_vocabulary_are_refused(method):
+    rng = np.random.default_rng(0)
+    data = [rng.multinomial(40, own, 60) for own in rng.dirichlet(np.full(80, 0.3), 2)]
+    lda = {"learning_method": method, "max_iter": 3, "random_state": 0}
+    models = [LatentDirichletAllocation(2, **lda).fit(own) for own in data]
+    for right in (data, [own[::3] for own in data]):
+        LDAClient(models[0], documents=right[0])
+    for wrong in (data[::-1], [data[0][:, ::-1], data[1]]):
+        with pytest.raises(InputError, match="Client 0: Expected the documents that this model"):
+            fuse_models(models, data=wrong)

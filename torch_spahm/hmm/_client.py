@@ -20,7 +20,8 @@ class HMMClient(Site):
     Args:
         model: An `HMM`, or hmmlearn's Gaussian, Poisson or categorical one, variational or not.
         sequences: For an hmmlearn model, its training sequences or ``(X, lengths)``. They serve
-            only to count each state's frames. Without them it weighs as 10,000 frames.
+            only to count each state's frames, and another model's are refused. Without them it
+            weighs as 10,000 frames, unless it is variational and so has counted its own.
         policy: The site's rules, for which a frame is a row. A state of too few is withheld.
     """
 

@@ -14,6 +14,7 @@ from torch_spahm.hmm._sequences import as_sequences
 _NOMINAL_FRAMES = 10_000
 _HORIZON = 1000
 _LEAST_FRAMES = 1e-3
+_SLACK = 0.1  # nats a frame, for a model that was touched up after its fit
 _KINDS = {
     "hmm.GaussianHMM": None,
     "vhmm.VariationalGaussianHMM": None,
@@ -37,7 +38,7 @@ def _kind(model: Any) -> str | None:
 
 
 def from_hmmlearn(model: Any, sequences: Any = None) -> Parameters:
-    """Read a model, which does not record its amount of data. `sequences` supply that, if given."""
+    """Read a model, which seldom records its amount of data. `sequences` supply that, if given."""
     counted = _KINDS[_kind(model) or ""]
     needed = ["startprob_", "transmat_", _MEANS[counted], *["_covars_"] * (not counted)]
     if not all(hasattr(model, name) for name in needed):
@@ -48,7 +49,10 @@ def from_hmmlearn(model: Any, sequences: Any = None) -> Parameters:
     # hmmlearn leaves a row of zeros for a state that it never saw left.
     transitions[transitions.sum(1) == 0] = 1 / len(means)
     width, names = means.shape[1], None
-    if sequences is None:
+    recorded = _recorded_frames(model)
+    if sequences is None and recorded is not None:
+        frames, num_sequences = recorded[0], recorded[1]
+    elif sequences is None:
         frames, num_sequences = _NOMINAL_FRAMES * _occupancy(transitions), 1
     else:
         each, names = as_sequences(sequences, 1 if counted == "categorical" else width)
@@ -57,16 +61,41 @@ def from_hmmlearn(model: Any, sequences: Any = None) -> Parameters:
             log_probabilities(counted, np.ones_like(means), stacked)  # refuses what is no count
             stacked = stacked.astype(np.int64)
         try:
-            states = model.predict_proba(stacked, [len(one) for one in each])
+            score, states = model.score_samples(stacked, [len(one) for one in each])
         except ValueError as error:
             raise InputError(f"hmmlearn cannot use this model: {error}") from error
         frames, num_sequences = states.sum(0), len(each)
+        if _are_foreign(model, frames, score):
+            raise InputError(
+                "expected the sequences that this model was fitted on, but it recorded others. "
+                "Give all of each model's, in the models' order and with its channels' order."
+            )
     frames = frames.clip(_LEAST_FRAMES)
     if counted:
         moments = count_moments(frames, means)
     else:
         moments = Moments(frames, means, _full_covariances(model, *means.shape))
     return Parameters(moments, transitions, num_sequences, width, counted=counted, names=names)
+
+
+def _recorded_frames(model: Any) -> tuple[np.ndarray, int] | None:
+    """Return each state's frames, and the sequences, which only a variational fit has counted."""
+    if not (hasattr(model, "transmat_posterior_") and model.monitor_.history):
+        return None
+    starts = model.startprob_posterior_ - model.startprob_prior_
+    frames = starts + (model.transmat_posterior_ - model.transmat_prior_).sum(0)
+    return (frames, max(round(starts.sum()), 1)) if {"s", "t"} <= set(model.params) else None
+
+
+def _are_foreign(model: Any, frames: np.ndarray, score: float) -> bool:
+    """Hold some sequences' frames in each state, and their log likelihood, to the fit's record."""
+    history, slack = list(model.monitor_.history), _SLACK * frames.sum()
+    if (recorded := _recorded_frames(model)) is not None:
+        return bool(np.abs(frames - recorded[0]).sum() > 2 * slack or score < history[-1] - slack)
+    if len(history) < 2 or hasattr(model, "transmat_posterior_"):
+        return False  # it was set by hand, or has hardly been fitted
+    # The record ends one step of EM before the model, and that step may be a long one.
+    return not -slack <= score - history[-1] <= slack + 10 * abs(history[-1] - history[-2])
 
 
 def to_hmmlearn(parameters: Parameters) -> Any:

@@ -11,6 +11,7 @@ from torch_spahm._checks import require_count
 from torch_spahm.errors import ConvergenceWarning, InputError
 from torch_spahm.hmm._emissions import EmissionPrior
 from torch_spahm.hmm._inference import Fit
+from torch_spahm.hmm._interrupts import plain_interrupts
 from torch_spahm.hmm._model import HMM
 from torch_spahm.hmm._moments import Moments
 from torch_spahm.hmm._parameters import EMISSIONS, Parameters
@@ -23,6 +24,7 @@ from torch_spahm.hmm._windows import Windows
 _STARTS = (start_from_stretches, start_from_clusters, start_from_stretches)
 
 
+@plain_interrupts()
 def fit_hmm(
     sequences: Any,
     emission: str = "gaussian",
@@ -39,7 +41,10 @@ def fit_hmm(
 ) -> HMM:
     """Fit a sticky HDP-HMM, which finds its own number of states. The work is done on the CPU.
 
-    The channels need no scaling: the emissions' prior is set from the frames themselves.
+    The channels need no scaling: the emissions' prior is set from the frames themselves. A climb
+    starts with too many states. Besides coordinate ascent it merges states, deletes small ones, and
+    hands a stretch of frames to another state or a new one, whenever that raises the bound. The
+    states' top-level weights β are a point estimate, and the bound is on log p(frames, β).
 
     Args:
         sequences: One (T, D) tensor, array or data frame, or a list of them of any lengths.
@@ -113,10 +118,10 @@ def _parameters(fit: Fit, noise_prior: float | None, names: list[str] | None) ->
 def _warn_of_limits(best: Climb, max_states: int, max_iterations: int) -> None:
     if not best.converged:
         message = f"The bound was still rising after max_iterations={max_iterations}. Raise it."
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)
     elif len(best.fit.sizes) == max_states:
         message = f"The model uses all of max_states={max_states}. Raise it to allow more."
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)
 
 
 def lags_of(emission: Any) -> int:

@@ -12,7 +12,7 @@ from sklearn.pipeline import Pipeline
 from torch_spahm.aggregation import Arrays, Policy, Site
 from torch_spahm.errors import InputError
 from torch_spahm.topics._aggregator import LDAAggregator
-from torch_spahm.topics._documents import in_words, read_counts
+from torch_spahm.topics._documents import in_words, read_counts, require_own
 from torch_spahm.topics._fused import FusedLDA
 from torch_spahm.topics._hdp.estimator import HDP
 
@@ -26,10 +26,11 @@ class LDAClient(Site):
 
     Args:
         model: A fitted `HDP` or `LatentDirichletAllocation`, or a pipeline of a vectoriser and one.
-        vocabulary: The word of each of its columns: a list, a mapping from word to column, or the
-            fitted `CountVectorizer`. By default its feature names. Without any, every client must
-            have the same columns.
+        vocabulary: The word of each of its columns: a list, a mapping between words and columns
+            such as gensim's `Dictionary`, or the fitted `CountVectorizer`. By default its feature
+            names. Without any, every client must have the same columns.
         documents: Its word counts, (J, W), or the texts if it has a pipeline, for refinement.
+            They replace the model's own counts, so give all of them. Another model's are refused.
             Without them, the policy takes a word to stand up to five times in a document.
         policy: The site's rules. Words and topics of too few documents are withheld.
     """
@@ -95,7 +96,9 @@ class LDAClient(Site):
                     f"{type(documents).__name__} ({error})."
                 ) from error
         fitted = list(getattr(model, "feature_names_in_", self._words))
-        return read_counts(in_words(documents, fitted), self._counts.shape[1])
+        counts = read_counts(in_words(documents, fitted), self._counts.shape[1])
+        require_own(counts, self._counts.sum(0))
+        return counts
 
     def _columns_among(self, agreed: list[str]) -> np.ndarray:
         column_of = {word: column for column, word in enumerate(agreed)}
@@ -114,9 +117,13 @@ def _read_words(vocabulary: Any, width: int) -> list[str]:
             f"got {type(vocabulary).__name__}."
         )
     if isinstance(vocabulary, Mapping):
-        if set(vocabulary.values()) != set(range(len(vocabulary))):
+        columns = range(len(vocabulary))
+        if set(vocabulary.values()) == set(columns):
+            vocabulary = sorted(vocabulary, key=vocabulary.__getitem__)
+        elif set(vocabulary) == set(columns):
+            vocabulary = [vocabulary[column] for column in columns]
+        else:
             raise InputError("vocabulary: expected it to map words to the columns 0, 1, 2, ...")
-        vocabulary = sorted(vocabulary, key=vocabulary.__getitem__)
     words = [str(word) for word in vocabulary]
     if len(words) != width:
         raise InputError(f"vocabulary: expected the model's {width} words, got {len(words)}.")

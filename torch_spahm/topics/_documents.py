@@ -14,6 +14,8 @@ from torch_spahm.errors import InputError
 _ITERATIONS = 30
 _TOLERANCE = 1e-3  # of a document's tokens
 _HELD_OUT = 0.2
+_MOST_STRAY = 4.0  # times the squared distance that sampling would give
+_LEAST_LIKENESS = 0.4  # a correlation, which is near 0 if the columns are shifted
 
 
 def read_counts(counts: Any, width: int | None = None) -> csr_array:
@@ -36,6 +38,33 @@ def read_counts(counts: Any, width: int | None = None) -> csr_array:
             * bool(table.data[cell] > 0)
         )
     return table
+
+
+def require_own(documents: csr_array, seen: np.ndarray) -> None:
+    """Refuse documents, (J, W), that are not of the source of a model's words, `seen`, (W,).
+
+    They may be some of its documents, or more of the same kind.
+    """
+    found = documents.sum(0)
+    if not (found.any() and seen.sum() >= 1) or np.allclose(found, seen, rtol=1e-3, atol=0.1):
+        return
+    own, given = seen.clip(0) / seen.sum(), found / found.sum()
+    weights, lengths = 1 / (own + given + 1 / len(own)), documents.sum(1)
+    # Words come in bursts, so the noise is that between documents, and not between tokens.
+    scatter = documents.power(2).sum(0) - 2 * given * (lengths @ documents)
+    scatter = np.maximum(scatter + given**2 * (lengths @ lengths), found)
+    noise = weights @ scatter / found.sum() * (1 / found.sum() + 1 / seen.sum())
+    is_foreign = weights @ (own - given) ** 2 > _MOST_STRAY * noise
+    if np.allclose(seen, seen.round(), rtol=0, atol=0.05):
+        is_foreign |= np.array_equal(np.sort(seen.round()), np.sort(found))
+    else:  # an online fit, which remembers its last documents best
+        roots = [np.sqrt(each) - np.sqrt(each).mean() for each in (own, given)]
+        is_foreign &= roots[0] @ roots[1] < _LEAST_LIKENESS * np.linalg.norm(roots, axis=1).prod()
+    if is_foreign:
+        raise InputError(
+            "Expected the documents that this model was fitted on, but their words' frequencies "
+            "are not its own. Give the data in the models' order, each in its model's vocabulary."
+        )
 
 
 def expect(

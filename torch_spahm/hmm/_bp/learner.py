@@ -18,6 +18,7 @@ from torch_spahm.hmm._bp.result import BPHMM, summarise
 from torch_spahm.hmm._bp.state import Model, State
 from torch_spahm.hmm._emissions import EmissionPrior
 from torch_spahm.hmm._in_process import fuse_models
+from torch_spahm.hmm._interrupts import plain_interrupts
 from torch_spahm.hmm._learner import fit_hmm, lags_of, require_weight
 from torch_spahm.hmm._parameters import EMISSIONS
 from torch_spahm.hmm._sequences import as_sequences
@@ -28,6 +29,7 @@ _LOCAL_STATES = 10
 _LEAST_NEW = 1e-8  # of a channel's variance: ten times the blur that `Windows` adds
 
 
+@plain_interrupts()
 def fit_bphmm(
     sequences: Any,
     emission: str = "gaussian",
@@ -46,7 +48,15 @@ def fit_bphmm(
 ) -> BPHMM:
     """Find a library of behaviours, of which each sequence uses its own few, by MCMC on the CPU.
 
-    The result is the likeliest state that any chain visited. Ctrl-C returns the best so far.
+    The result is the likeliest state that any chain visited. Once the sweeps have begun, Ctrl-C
+    returns the best so far. A new sequence is decoded with the whole library.
+
+    A sweep flips each sequence's shared behaviours, draws the paths, and steps the hyperparameters.
+    It proposes a birth or death in up to eight sequences, and four splits or merges. The priors are
+    those of Fox and others (2014), carried over to whitened frames by matching determinants. Three
+    things differ from them, and none changes the posterior: a split is seeded by dealing out short
+    runs of frames; a birth's emissions are refitted once; and the exponent of the Hastings factor
+    rises geometrically from a millionth, since the factor can be thousands of nats.
 
     Args:
         sequences: A list of (T, D) tensors, arrays or data frames. The channels need no scaling.
@@ -129,24 +139,18 @@ def _run(chains: list[Chain], show: Callable[[str], None]) -> list[Chain]:
     """Bring the chains back from their processes every second, so that Ctrl-C loses little."""
     try:
         # Memory maps would leave a copy of the frames on disk for each chain and round.
-        with Parallel(min(len(chains), cpu_count()), max_nbytes=None) as parallel:
+        with (
+            plain_interrupts(),
+            Parallel(min(len(chains), cpu_count()), max_nbytes=None) as parallel,
+        ):
             while not all(chain.is_done for chain in chains):
                 chains = parallel(delayed(chain.advance)(_REPORT_SECONDS) for chain in chains)
                 done, _, _, used, _ = min(chain.trace[-1] for chain in chains)
                 show(f"sweep {done} of {chains[0].iterations}, {used} behaviours")
-    except (KeyboardInterrupt, SystemError) as error:
-        if not _is_interrupt(error):
-            raise
+    except KeyboardInterrupt:
         message = f"Interrupted after {len(chains[0].trace) - 1} sweeps. This is the best so far."
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)
     return chains
-
-
-def _is_interrupt(error: BaseException | None) -> bool:
-    """Numba wraps a Ctrl-C in `SystemError`s if it comes as a compiled function returns."""
-    while isinstance(error, SystemError):
-        error = error.__cause__
-    return isinstance(error, KeyboardInterrupt)
 
 
 def _state_of(model: Model, labels: list[np.ndarray], lags: int) -> State:

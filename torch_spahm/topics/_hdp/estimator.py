@@ -79,6 +79,10 @@ class HDP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: None = None) -> Self:
         """Search for the topics of the documents' word counts, (J, W).
 
+        Topics that have adapted to one another resist any single split or merge. So it also splits
+        them freely, samples again and removes those that do not pay, and keeps the outcome only if
+        the objective rose. It holds every token in memory, and refuses more than 100 million.
+
         Warns:
             ConvergenceWarning: If `max_iter` ended the search.
         """
