@@ -47,7 +47,8 @@ class NetworkAggregator(Program):
             if each is not None:
                 require_count(each, "width")
         matches = Repeat([match_units(self)], 1 + training_rounds if refinement_rounds else None)
-        placing = [PLACE] if refinement_rounds else []
+        # A resumed run may have matched without the moments.
+        placing = [Repeat([PLACE], 1, lambda state: "structure" in state)] * bool(refinement_rounds)
         refitting = [Repeat([REFIT], 1), Repeat([CALIBRATE], 1, until=is_regression)]
         super().__init__([*placing, matches, *refitting[:refinement_rounds]], **options)
 
