@@ -286,3 +286,12 @@ def test_refinement_does_not_bring_an_outlier_back(make):
 
 def test_a_rule_in_a_nodes_config_may_be_spelled_as_in_python():
     assert Policy._of_node({"min_rows": 20, "group-column": "id"}) == Policy(20, group_column="id")
+
+
+def test_a_class_that_is_rare_at_each_site_but_common_overall_is_learned():
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
+    centres, y = 6 * torch.eye(3)[:, :2], torch.tensor([2, 2] + [0, 1] * 20)
+    clients = [nn.NetworkClient(net, centres[y] + torch.randn(42, 2) / 3, y) for _ in range(5)]
+    result = run_rounds(nn.NetworkAggregator(refinement_rounds=2), clients)
+    assert clients[0].predictor(result)(centres).argmax(1).tolist() == [0, 1, 2]

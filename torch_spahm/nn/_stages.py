@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from torch_spahm.nn._aggregator import NetworkAggregator
     from torch_spahm.nn._client import NetworkClient
 
-_MOMENTS = "_input_moments"
+_MOMENTS, _CLASSES = "_input_moments", "_class_totals"
 
 
 def match_units(server: "NetworkAggregator") -> Match:
@@ -125,7 +125,7 @@ def _combine(server: "NetworkAggregator", before: Arrays, sent: Sequence[Arrays]
         _head.require_refittable(last.in_features)
         state["_merged_head"] = _head.head_of(last)
     state |= write_names(read_names(*replies))
-    state |= {_MOMENTS: before[_MOMENTS]} if _MOMENTS in before else {}
+    state |= {name: before[name] for name in (_MOMENTS, _CLASSES) if name in before}
     return Aggregate(state, [rows[order.index(client)] for client in range(len(sent))])
 
 
@@ -145,13 +145,29 @@ def _rows(site: "NetworkClient", shared: Shared) -> tuple[Tensor, Tensor]:
     if site._x is None or site._y is None:
         raise InputError("refinement_rounds needs rows. Pass x and y to NetworkClient.")
     _require_rows_enough(site, shared)
-    y = _head.read_targets(site._y, site._structure, len(site._like)).to(site._like.device)
+    y = _targets(site)
     if y.is_floating_point() or not len(y):
         return site._x, y
-    # No other site may have such a class, and its total would then be these rows.
-    if rare := int((is_rare := y.bincount()[y] < shared.policy.min_rows).sum()):
+    # The total of a class that is rare over all the sites would show these rows.
+    sizes = _class_sizes(site).maximum(shared.get("class_totals", y.new_zeros(())).to(y))
+    if rare := int((is_rare := sizes[y] < shared.policy.min_rows).sum()):
         shared.changes.append(f"Left out {rare} row(s) of rare classes.")
     return site._x[~is_rare.to(site._x.device)], y[~is_rare]
+
+
+def _targets(site: "NetworkClient") -> Tensor:
+    return _head.read_targets(site._y, site._structure, len(site._like)).to(site._like.device)
+
+
+def _class_sizes(site: "NetworkClient") -> Tensor:
+    y = _targets(site)
+    return (y.flatten()[:0].long() if y.is_floating_point() else y).bincount(
+        minlength=max(len(site._like), 2)
+    )
+
+
+def _with_classes(state: Arrays) -> Arrays:
+    return public(state) | ({"class_totals": state[_CLASSES]} if _CLASSES in state else {})
 
 
 def _sum_inputs(site: "NetworkClient", shared: Shared) -> Arrays:
@@ -168,15 +184,15 @@ def _sum_inputs(site: "NetworkClient", shared: Shared) -> Arrays:
         variance = shares @ (torch.stack(variances) + (torch.stack(means) - mean).square())
         pairs = zip(mean.tolist(), variance.tolist(), strict=True)
         columns = [Moments(sum(counts), *pair) for pair in pairs]
-    return {"moments": to_summand(columns)}
+    return {"moments": to_summand(columns), "classes": _class_sizes(site)}
 
 
 def _place_inputs(state: Arrays, total: Arrays) -> Arrays:
-    columns = from_total(total["moments"])
+    columns, classes = from_total(total["moments"]), {_CLASSES: total["classes"].round().long()}
     if not any(own.varies for own in columns):
-        return {}
+        return classes
     pairs = [(own.mean, own.variance**0.5) for own in columns]
-    return {_MOMENTS: torch.tensor(pairs, dtype=torch.float64).T.contiguous()}
+    return classes | {_MOMENTS: torch.tensor(pairs, dtype=torch.float64).T.contiguous()}
 
 
 def _batches(site: "NetworkClient", shared: Shared) -> tuple[_head.Batches, Tensor]:
@@ -213,6 +229,7 @@ def _calibrate(state: Arrays, total: Arrays) -> Arrays:
 PLACE = Sum("inputs", statistics=_sum_inputs, finish=_place_inputs)
 REFIT = Sum(
     "sums",
+    request=_with_classes,
     statistics=_sum_moments,
     features=lambda shared: _last_layer(shared)[1].weight.shape[1],
     check=_check_moments,
@@ -220,7 +237,7 @@ REFIT = Sum(
 )
 CALIBRATE = Sum(
     "losses",
-    request=lambda state: public(state) | {"merged_head": state["_merged_head"]},
+    request=lambda state: {**_with_classes(state), "merged_head": state["_merged_head"]},
     statistics=lambda site, shared: _head.sum_losses(
         *_batches(site, shared), shared["merged_head"]
     ),
