@@ -25,3 +25,13 @@ def test_the_multiclass_tutorial_improves_over_its_rounds(tmp_path, monkeypatch)
         names = runpy.run_path(str(EXAMPLES / "federated_multiclass.py"), run_name="__main__")
     first, *_, last = names["accuracies"].values()
     assert last > max(0.93, first, names["alone"])
+
+
+@pytest.mark.slow
+def test_the_optimisation_tutorial_takes_a_step(tmp_path, monkeypatch):
+    pytest.importorskip("botorch")
+    monkeypatch.setattr("sys.argv", ["tutorial", "--out", str(tmp_path), "--steps", "1"])
+    with torch.random.fork_rng(devices=[]):
+        names = runpy.run_path(str(EXAMPLES / "federated_optimisation.py"), run_name="__main__")
+    assert [len(x.unique(dim=0)) for x, _ in names["together"]] == [16] * 4
+    assert (tmp_path / "federated_optimisation.png").stat().st_size > 0

@@ -60,8 +60,11 @@ def _as_allowed(site: Local, upload: dict[str, Tensor], shared: Shared) -> dict[
     own, x = layout.points(upload["atoms"]), None if site.rows is None else site.rows[0]
     if (points := allowed_points(prior, own, x, site.people, shared)) is own:
         return upload
-    posterior, _ = condition(Basis(prior, points), [read_factor(upload, layout)])
-    return of_posterior(posterior, upload.get("noise"))
+    # Fitting the new points to the evidence would trust them to explain all of it, down to a noise
+    # that may be tiny. The posterior at them has no such error.
+    factor = read_factor(upload, layout)
+    posterior, _ = condition(Basis(prior, factor.points), [factor])
+    return of_posterior(posterior.moved(points), upload.get("noise"))
 
 
 def _own_again(site: Local, mode: Mode, kept: dict[str, Tensor]) -> dict[str, Tensor]:
