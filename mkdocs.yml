@@ -9,6 +9,7 @@ nav:
       - families.md
       - fusing-files.md
       - gaussian-processes.md
+      - bayesian-optimisation.md
       - fine-layer.md
       - gp-refinement.md
       - networks.md
@@ -29,7 +30,6 @@ nav:
       - simulation.md
       - noaa-results.md
       - table-results.md
-      - gp-results.md
       - network-results.md
       - mixture-results.md
       - topic-results.md

@@ -60,8 +60,9 @@ usa = tuple(map(torch.cat, zip(*test.values(), strict=True)))
 models = {state: gp.fit_sparse_gp(*train[state], num_inducing=20) for state in states}
 
 # 5. The federation: a node for each state. In the first round each sends its points and posterior,
-#    and the server matches the points. In the second each sends sums over its rows at the fused
-#    points. The result is the sparse GP on everyone's rows, though no row has moved.
+#    and the server matches the points. In the next few each sends sums over its rows, from which
+#    the server learns the kernel and the points. The result is the sparse GP on everyone's rows,
+#    though no row has moved.
 
 
 def local_client(context, shared):

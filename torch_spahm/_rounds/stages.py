@@ -129,5 +129,10 @@ class Record:
     def read(cls, state: Arrays, device: Any = None) -> Self:
         return cls(*(state[cls._PREFIX + field.name].to(device) for field in fields(cls)))
 
+    @classmethod
+    def find(cls, state: Arrays, device: Any = None) -> Self | None:
+        """Read a record that a run may lack."""
+        return cls.read(state, device) if cls._PREFIX + fields(cls)[0].name in state else None
+
     def write(self) -> dict[str, Tensor]:
         return {self._PREFIX + field.name: getattr(self, field.name) for field in fields(self)}

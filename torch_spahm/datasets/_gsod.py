@@ -50,7 +50,10 @@ def read_gsod(
     Args:
         path: A file, a folder, or several of either. A file is a table with the columns below,
             a CSV of GSOD, SSOD v2, GHCN-daily, GSODR or BigQuery, a legacy ``.op`` file, or a tar
-            archive of those. Any of them may be compressed.
+            archive of those. Any of them may be compressed. Folders are searched to any depth,
+            but for hidden files and READMEs. Of a station's repeated day, a row with its own
+            coordinates is kept, and else the colder. GHCN-daily's flagged values are dropped, and
+            its exports in whole °F, which look like tenths of °C, are refused.
         stations: NOAA's ``isd-history.csv``, for files that give no state or coordinates.
         date_order: ``"dmy"``, ``"mdy"`` or ``"ymd"``, for dates that leave it open.
         decimal: ``"."`` or ``","``, for numbers that leave it open.

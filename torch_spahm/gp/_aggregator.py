@@ -15,13 +15,13 @@ from torch_spahm.gp._modes import MODES
 from torch_spahm.gp._result.fused import prior_of
 from torch_spahm.gp._rows import as_inputs
 from torch_spahm.gp._stages import fine, match
-from torch_spahm.gp._stages.refine import has_settled, refine
+from torch_spahm.gp._stages.pace import has_settled
+from torch_spahm.gp._stages.refine import refine
 from torch_spahm.gp._stages.sums import final_sums
 
 
 def _refined(s: "GPAggregator") -> list[Step]:
-    until = has_settled if s._asks.is_exact else None
-    return [match.points(s, match.start), Repeat([refine(s)], s.refinement_rounds, until)]
+    return [match.points(s, match.start), Repeat([refine(s)], s.refinement_rounds, has_settled)]
 
 
 def _exact(s: "GPAggregator") -> list[Step]:

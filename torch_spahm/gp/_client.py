@@ -19,9 +19,9 @@ class GPClient(Site):
     It remembers nothing between messages, so a new one can be made for each.
 
     Args:
-        model: A trained sparse GP.
+        model: A trained GPyTorch or BoTorch GP.
         x: Its training inputs, (N, D). The exact, personal and refine modes need the rows.
-            Without them every point is blurred, as it may be a row. SGPR and BoTorch models hold
+            Without them every point is blurred, as it may be a row. Exact and BoTorch models hold
             their own. A data frame's column names are sent too.
         y: Its training targets, (N,) or (N, T). A classifier's are labels from 0, (N,).
         likelihood: Its likelihood, if the model does not hold it.

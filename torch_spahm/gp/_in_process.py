@@ -21,7 +21,7 @@ def fuse_models(
     data: Iterable[tuple[Any, Any]] | None = None,
     **options: Any,
 ) -> FusedGP:
-    """Fuse trained sparse GPs into one. The models are not changed.
+    """Fuse trained GPs into one. The models are not changed.
 
     They may differ in their points, hyperparameters, dtype and kind of approximation, but must
     have the same input space and the same kind of mean and kernel.

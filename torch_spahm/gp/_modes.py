@@ -29,6 +29,9 @@ class Mode(NamedTuple):
         return {"mode": torch.tensor([*MODES].index(self.name))}
 
 
+WIDEST = 3.0
+"""The most spare points for each fused one."""
+
 _EXACT = Plan(10, 1.45, 80)
 MODES = {  # messages and files hold a position here, so the order never changes
     mode.name: mode
@@ -37,7 +40,7 @@ MODES = {  # messages and files hold a position here, so the order never changes
         Mode("posterior"),
         Mode("exact", _EXACT, is_exact=True),
         Mode("personal", _EXACT, is_exact=True, is_personal=True),
-        Mode("refine", Plan(10, 3.0, 40)),
+        Mode("refine", Plan(10, WIDEST, 40)),
         Mode("fine", _EXACT, is_exact=True, is_fine=True),
     )
 }

@@ -39,10 +39,6 @@ class Hyperprior(Record):
         knots = centre[:, None] + OFFSETS.to(centre)
         return cls(centre, torch.stack([each._at(knots)[1] for each in own]).mean(0))
 
-    @classmethod
-    def find(cls, state: Arrays, device: torch.device | str) -> "Hyperprior | None":
-        return cls.read(state, device) if cls._PREFIX + "centre" in state else None
-
     def at(self, hyperparameters: Tensor) -> tuple[Tensor, Tensor]:
         """Return the log density of (P,) hyperparameters, up to a constant, and its gradient."""
         values, slopes = self._part(slice(len(hyperparameters)))._at(hyperparameters[:, None])

@@ -54,7 +54,8 @@ def sites(likelihood: Any, y: Tensor, mean: Tensor, variance: Tensor) -> tuple[T
     with torch.random.fork_rng(devices=[mean.device] if mean.is_cuda else []):
         torch.manual_seed(0)  # the same draws in every round, or the rounds would never settle
         slope, precision = derivatives(likelihood, y, mean, variance.clamp_min(1e-12))
-    # A heavy tail curves the wrong way at an outlier. With a floor, its pull still counts in full.
+    # A heavy tail curves the wrong way at an outlier. With a floor, its pull still counts in full,
+    # and the variances come out somewhat low.
     precision = precision.maximum(1e-3 * slope**2).clamp_min(1e-100)
     return mean + slope / precision, precision
 

@@ -31,8 +31,10 @@ from torch_spahm.gp._maths.search import ascend, hyperparameter_scale, point_sca
 from torch_spahm.gp._maths.sums import row_gradient, row_sums
 from torch_spahm.gp._messages import REFINE, Layout, check_sums, on_device, read_sums, write_sums
 from torch_spahm.gp._models.local import Local
+from torch_spahm.gp._modes import WIDEST
 from torch_spahm.gp._result.fused import FusedGP, read_fused, write_fused
 from torch_spahm.gp._stages import sums as final
+from torch_spahm.gp._stages.pace import Pace
 from torch_spahm.gp._stages.placing import Search
 
 if TYPE_CHECKING:
@@ -47,9 +49,6 @@ _GROW, _SHRINK = 1.2, 0.5
 # curvatures from 1 to 2 times those assumed, the fastest step is 2 / (1 + 2).
 _DAMPING = 2 / 3
 _HALVINGS = 8
-_GAIN = "_gain"
-_SETTLED = 2e-3  # nats a row, which is 0.2% of the RMSE
-_LEAST_ROWS = 500  # so that a gain of under one nat never counts
 
 
 @dataclass(frozen=True)
@@ -86,11 +85,14 @@ def begin(server: "GPAggregator", fused: FusedGP, search: Search, room: int) -> 
     scale = hyperparameter_scale(fused._prior, search.hyperparameters)
     moves = scale.new_full((points.numel(),), server.points is None and search.moves)
     reach = torch.cat([torch.ones_like(scale), moves])
-    spare = min(max(int(plan.spare * len(points)), _LEAST_SPARE), _MOST_SPARE)
+    spare, most = (
+        min(max(int(share * len(points)), _LEAST_SPARE), _MOST_SPARE, max(room - len(points), 0))
+        for share in (plan.spare, WIDEST)
+    )
     own = Refinement(
         refined=torch.tensor(0),
         candidates=search.points,
-        num_spare=torch.tensor(min(spare, max(room - len(points), 0))),
+        num_spare=torch.tensor(spare),
         evaluations=torch.tensor(plan.evaluations),
         hyperparameter_scale=scale,
         limits=search.limits,
@@ -100,7 +102,9 @@ def begin(server: "GPAggregator", fused: FusedGP, search: Search, room: int) -> 
         shift=scale.new_zeros(()),
     )
     survey = fused._prior.at(shortened(fused._prior, search.points, _SURVEY).clamp(*search.limits))
-    return _next_state(own, Factor.of_posterior(fused._posterior), fused, survey)
+    state = _next_state(own, Factor.of_posterior(fused._posterior), fused, survey, spare)
+    pace = Pace.begin(fused._prior.hyperparameters, most)
+    return state | pace.write() if server._asks.is_exact else state
 
 
 def refine(server: "GPAggregator") -> Sum:
@@ -113,21 +117,10 @@ def refine(server: "GPAggregator") -> Sum:
     def finish(state: Arrays, total: Arrays) -> Arrays:
         device = server.device or total["gram"].device
         asked, total = on_device(request(state), device), on_device(total, device)
-        own, last = Refinement.read(state, device), Evidence.read(state, device)
-        hyperprior = Hyperprior.find(state, device)
-        return _finish(own, last, asked, server._prior_of(asked), hyperprior, total)
+        return _finish(state, asked, server._prior_of(asked), total)
 
     return Sum(
         REFINE, request=request, statistics=_statistics, features=_size, check=_check, finish=finish
-    )
-
-
-def has_settled(state: Arrays) -> bool:
-    """Whether the last step all but failed to raise the pooled bound. The survey's cannot tell."""
-    return (
-        _GAIN in state
-        and Refinement.read(state).refined.item() > 1
-        and float(state[_GAIN]) < _SETTLED
     )
 
 
@@ -183,15 +176,11 @@ def _check(asked: Arrays, statistics: Arrays) -> None:
             raise InputError("squared_error: expected a sum of at least 0")
 
 
-def _finish(
-    own: Refinement,
-    last: Factor,
-    asked: Arrays,
-    prior: Prior,
-    hyperprior: Hyperprior | None,
-    total: Arrays,
-) -> Arrays:
+def _finish(state: Arrays, asked: Arrays, prior: Prior, total: Arrays) -> Arrays:
     """Publish the posterior given the total, and take a step."""
+    device = total["gram"].device
+    own, last = Refinement.read(state, device), Evidence.read(state, device)
+    hyperprior, pace = Hyperprior.find(state, device), Pace.find(state, device)
     current, there = _read_request(asked, prior)
     basis, noise = current.basis, asked.get("noise")
     evidence, weight = Factor.of_sums(there, read_sums(total)), basis.points.new_ones(())
@@ -210,9 +199,17 @@ def _finish(
     (before, low), (after, high) = (condition(each, [evidence]) for each in (basis, moved))
     # The survey's sums suit the kernel learned from them better than the old.
     fused = FusedGP(before if own.refined > 1 else after, noise)
-    state = _next_state(own, evidence, FusedGP(after, noise), moved.prior)
-    gain = high - low + slope @ (moved.prior.hyperparameters - prior.hyperparameters)
-    state[_GAIN] = gain / total["num_rows"].clamp_min(_LEAST_ROWS) / weight.numel()
+    spare = int(own.num_spare)
+    if pace is not None:
+        gain = high - low + slope @ (moved.prior.hyperparameters - prior.hyperparameters)
+        pace, ahead = pace.after(moved, gain, total["num_rows"] * weight.numel(), own.limits)
+        if pace.is_brisk:  # then points that turn back have not overshot: their ground has moved
+            reach, size = own.reach.clone(), len(slope)
+            reach[size:] = _REACH * (reach[size:] > 0)
+            own, spare = replace(own, reach=reach), int(pace.most_spare)
+            after = condition(ahead, [evidence])[0]
+    state = _next_state(own, evidence, FusedGP(after, noise), after.basis.prior, spare)
+    state |= pace.write() if pace else {}
     return state | write_fused(fused) | final.begin(moved, noise is not None)
 
 
@@ -275,11 +272,11 @@ def _gradient(posterior: Posterior, factor: Factor) -> Tensor:
 
 
 def _next_state(
-    own: Refinement, evidence: Factor, fused: FusedGP, prior: Prior
+    own: Refinement, evidence: Factor, fused: FusedGP, prior: Prior, spare: int
 ) -> dict[str, Tensor]:
     """Choose the spare points of the round that refines `fused`, by sums under `prior`."""
     points = fused.inducing_points
-    every = enlarged(prior, points, own.candidates, len(points) + int(own.num_spare))
+    every = enlarged(prior, points, own.candidates, len(points) + spare)
     asked = write_fused(fused) | {
         "spare_points": every[len(points) :],
         "basis": prior.hyperparameters,
