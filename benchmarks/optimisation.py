@@ -34,7 +34,7 @@ def fit(x, y, last=None):
     if last is not None:
         torch.nn.Module.load_state_dict(model, dict(last.named_parameters()), strict=False)
     bound = ExactMarginalLogLikelihood(model.likelihood, model)
-    fit_gpytorch_mll_scipy(bound, options={"maxiter": 30 if last is None else 3})
+    fit_gpytorch_mll_scipy(bound, options={"maxiter": 30 if last is None else 2})
     return model.eval()
 
 

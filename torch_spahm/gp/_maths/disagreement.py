@@ -13,7 +13,7 @@ _CHANCE = 3.0  # standard deviations of a chi-squared
 
 
 def disagreement(fused: Posterior, factors: Sequence[Factor], means: Sequence[Tensor]) -> Tensor:
-    """Return the variance between clients, of shape `tasks`, in units of the factors' noise.
+    """Return the variance between clients, of shape `tasks`.
 
     A factor's precision weighs differences at its points as its rows would. So it gives the sum,
     over those rows, of the squared gap between the client's own `means` (*tasks, M) and the fused
@@ -26,4 +26,4 @@ def disagreement(fused: Posterior, factors: Sequence[Factor], means: Sequence[Te
         excess.append(gap - covered - own.shape[-1])
         rows.append(factor.root.sum(-2).square().sum(-1))  # what it knows of a constant
     total, count = torch.stack(excess).sum(0), sum(own.shape[-1] for own in means)
-    return total * (total > _CHANCE * (2 * count) ** 0.5) / torch.stack(rows).sum(0).clamp_min(1)
+    return total * (total > _CHANCE * (2 * count) ** 0.5) / torch.stack(rows).sum(0).clamp_min(1e-300)

@@ -40,6 +40,8 @@ class Observed:
     noise: Tensor
 
     def mean_at(self, x: Tensor) -> Tensor:
+        if x.ndim > 2 and self._is_single:
+            return in_batches(self.mean_at, x, 0, is_joint=False)
         residual, parts = self.y - self.before.mean_at(self.x), []
         for rows in x.split(_GROUP, dim=-2):
             lower, gain, _ = self._blocks(rows)
@@ -52,8 +54,16 @@ class Observed:
         return torch.cat(parts, dim=-1).clamp_min(0)
 
     def covariance_at(self, x: Tensor) -> Tensor:
+        if x.ndim > 2 and self._is_single:
+            return in_batches(self.covariance_at, x, 0, is_joint=True)
         _, gain, among = self._blocks(x)
         return among - gain.mT @ gain
+
+    @property
+    def _is_single(self) -> bool:
+        """Whether it is one process, so that a batch can share the work on the given rows."""
+        is_flat = (self.x.ndim, self.y.ndim, self.noise.ndim) == (2, 1, 1)
+        return is_flat and (not isinstance(self.before, Observed) or self.before._is_single)
 
     def _blocks(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         batch, n = torch.broadcast_shapes(self.x.shape[:-2], x.shape[:-2]), self.x.shape[-2]

@@ -141,8 +141,8 @@ def posteriors(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
 def _with_disagreement(sent: Uploads, search: Search, basis: Basis) -> tuple[Tensor | None, Tensor]:
     """Return the noise of the pooled rows, and what that leaves of each factor's precision."""
     weight = basis.points.new_ones(basis.prior.tasks)
-    if sent.noise is None and not all("known_noise" in upload for upload in sent.each):
-        return None, weight  # labels have no noise to add it to
+    if sent.noise is None:
+        return None, weight
     layout = Layout(basis.prior.width, basis.prior.tasks)
     means = [
         layout.own_values(u["atoms"], f.points)
@@ -150,10 +150,10 @@ def _with_disagreement(sent: Uploads, search: Search, basis: Basis) -> tuple[Ten
     ]
     for _ in range(_DISAGREEMENT_STEPS):
         between = disagreement(search.weighted(weight).posterior(basis), search.factors, means)
-        weight = 1 / (1 + between)
+        weight = sent.noise / (sent.noise + between)
         if not between.any():
             break
-    return None if sent.noise is None else sent.noise / weight, weight
+    return sent.noise / weight, weight
 
 
 def start(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
