@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from torch_spahm.datasets import simulate_weather
+from torch_spahm.experiments.noaa._baselines import forecasting_trees
 from torch_spahm.experiments.noaa._framing import Framing, season
 from torch_spahm.experiments.noaa._nearby import nearby_changes
 from torch_spahm.experiments.noaa._scores import Prediction
-from torch_spahm.experiments.noaa._task import make_task
+from torch_spahm.experiments.noaa._task import Rows, make_task
 
 
 @pytest.fixture(scope="module")
@@ -43,3 +44,11 @@ def test_a_perfect_prediction_of_the_framed_target_is_the_temperature(weather, l
     rows = make_task(weather, lag=lag).rows
     predict = Framing(lag, is_forecast).restored(lambda own: Prediction(own.y, 1 + 0 * own.y))
     torch.testing.assert_close(predict(rows).mean, rows.y)
+
+
+def test_trees_for_a_forecast_do_not_learn_a_days_weather():
+    random, angle = np.random.default_rng(0), np.linspace(0, 6.2, 120).repeat(20)
+    x = torch.tensor(np.column_stack([np.sin(angle), np.cos(angle), random.normal(size=2400)]))
+    y = x[:, 2] + torch.tensor(random.normal(size=120).repeat(20))
+    rows = Rows(x, y, 0 * y)
+    assert (forecasting_trees(rows, 0)(rows).mean - x[:, 2]).std() < 0.5

@@ -1,6 +1,7 @@
 """Predictors that owe nothing to SPAHM."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,6 +77,30 @@ def trees(train: Rows, seed: int) -> Predictor:
         max_iter=2000, max_leaf_nodes=255, early_stopping=True, random_state=seed
     ).fit(x, y)
     variance = torch.tensor(-2 * model.validation_score_[-1])  # the loss is half the squared error
+    return lambda rows: Prediction(
+        torch.from_numpy(model.predict(rows.x.numpy())), variance.expand(len(rows))
+    )
+
+
+def forecasting_trees(train: Rows, seed: int) -> Predictor:
+    """The same, stopped by whole weeks that are held out, or they would learn each day's weather.
+
+    The first two inputs are the season's sine and cosine.
+    """
+    x, y = train.x.numpy(), train.y.numpy()
+    week = np.unique(np.arctan2(x[:, 0], x[:, 1]) * 26 // np.pi, return_inverse=True)[1]
+    held = (week % 5 == week.max() % 5) & (week > 0) if week.any() else np.arange(len(y)) % 5 == 0
+
+    def grown(rows: Any, leaves: int, count: int) -> Any:
+        options = {"max_leaf_nodes": leaves, "max_iter": count, "random_state": seed}
+        return HistGradientBoostingRegressor(early_stopping=False, **options).fit(x[rows], y[rows])
+
+    error, leaves, count = min(
+        (np.mean((guess - y[held]) ** 2), leaves, done + 1)
+        for leaves in (4, 16, 64)
+        for done, guess in enumerate(grown(~held, leaves, 300).staged_predict(x[held]))
+    )
+    model, variance = grown(slice(None), leaves, count), torch.tensor(error)
     return lambda rows: Prediction(
         torch.from_numpy(model.predict(rows.x.numpy())), variance.expand(len(rows))
     )

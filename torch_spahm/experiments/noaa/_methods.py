@@ -143,7 +143,8 @@ def _on_pooled_rows(fit: Callable[[Rows], Predictor], trial: Trial) -> Fitted:
 
 
 def _trees(trial: Trial) -> Fitted:
-    return _on_pooled_rows(partial(baselines.trees, seed=trial.seed), trial)
+    fit = baselines.forecasting_trees if trial.settings.split == "future" else baselines.trees
+    return _on_pooled_rows(partial(fit, seed=trial.seed), trial)
 
 
 def _local(size: int, trial: Trial) -> Fitted:

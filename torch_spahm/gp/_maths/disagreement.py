@@ -26,4 +26,6 @@ def disagreement(fused: Posterior, factors: Sequence[Factor], means: Sequence[Te
         excess.append(gap - covered - own.shape[-1])
         rows.append(factor.root.sum(-2).square().sum(-1))  # what it knows of a constant
     total, count = torch.stack(excess).sum(0), sum(own.shape[-1] for own in means)
-    return total * (total > _CHANCE * (2 * count) ** 0.5) / torch.stack(rows).sum(0).clamp_min(1e-300)
+    return (
+        total * (total > _CHANCE * (2 * count) ** 0.5) / torch.stack(rows).sum(0).clamp_min(1e-300)
+    )
