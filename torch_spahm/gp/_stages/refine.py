@@ -49,6 +49,7 @@ _GROW, _SHRINK = 1.2, 0.5
 # curvatures from 1 to 2 times those assumed, the fastest step is 2 / (1 + 2).
 _DAMPING = 2 / 3
 _HALVINGS = 8
+_EQUATIONS = "_equations_left"
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Evidence(Factor, Record):
     _PREFIX = "_factor/"
 
 
-def begin(server: "GPAggregator", fused: FusedGP, search: Search, room: int) -> dict[str, Tensor]:
+def begin(server: "GPAggregator", fused: FusedGP, search: Search, room: float) -> dict[str, Tensor]:
     """Return the state that the first round starts from.
 
     That round's sums are taken under short lengthscales. Sums under long ones hold nothing of the
@@ -103,6 +104,8 @@ def begin(server: "GPAggregator", fused: FusedGP, search: Search, room: int) -> 
     )
     survey = fused._prior.at(shortened(fused._prior, search.points, _SURVEY).clamp(*search.limits))
     state = _next_state(own, Factor.of_posterior(fused._posterior), fused, survey, spare)
+    if fused.noise is not None:  # labels and counts need their rounds to reach a posterior at all
+        state[_EQUATIONS] = torch.tensor(2.0 * room - len(points))  # less the final sums'
     pace = Pace.begin(fused._prior.hyperparameters, most)
     return state | pace.write() if server._asks.is_exact else state
 
@@ -117,11 +120,19 @@ def refine(server: "GPAggregator") -> Sum:
     def finish(state: Arrays, total: Arrays) -> Arrays:
         device = server.device or total["gram"].device
         asked, total = on_device(request(state), device), on_device(total, device)
-        return _finish(state, asked, server._prior_of(asked), total)
+        left = {_EQUATIONS: state[_EQUATIONS] - _size(asked)} if _EQUATIONS in state else {}
+        return {**_finish(state, asked, server._prior_of(asked), total), **left}
 
     return Sum(
         REFINE, request=request, statistics=_statistics, features=_size, check=_check, finish=finish
     )
+
+
+def is_spent(state: Arrays) -> bool:
+    """Whether one more total would bring the equations in the targets too near to their number."""
+    if _EQUATIONS not in state:
+        return False
+    return len(state["atoms"]) + len(state[_NEXT + "spare_points"]) > float(state[_EQUATIONS])
 
 
 def _statistics(site: Local | FusedGP, shared: Shared) -> Arrays:
