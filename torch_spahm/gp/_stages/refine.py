@@ -87,7 +87,7 @@ def begin(server: "GPAggregator", fused: FusedGP, search: Search, room: float) -
     moves = scale.new_full((points.numel(),), server.points is None and search.moves)
     reach = torch.cat([torch.ones_like(scale), moves])
     spare, most = (
-        min(max(int(share * len(points)), _LEAST_SPARE), _MOST_SPARE, max(room - len(points), 0))
+        int(min(max(share * len(points), _LEAST_SPARE), _MOST_SPARE, max(room - len(points), 0)))
         for share in (plan.spare, WIDEST)
     )
     own = Refinement(
