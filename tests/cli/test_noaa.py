@@ -43,14 +43,14 @@ def test_every_method(cli, table, monkeypatch):
     assert status == 0
     assert "14.565" in out
     assert "imulated" not in out
-    matched = [("paper", True), ("posterior", True), ("fine", True)]
+    matched = [("paper", True), ("posterior", True), ("fine", True), ("exact", True)]
     assert started == [*matched, ("posterior", False), ("exact", False), ("exact", False)]
 
     methods = results()["methods"]
     assert list(methods) == list(METHODS)
     assert len({tuple(sorted(scores)) for scores in methods.values()}) == 1
     same_size = [name for name in METHODS if name.startswith(("spahm", "exact", "pooled"))]
-    own_size = {"spahm", *FINE_METHODS}
+    own_size = {"spahm", "spahm-nearby", *FINE_METHODS}
     assert len({methods[name]["num_inducing"] for name in same_size if name not in own_size}) == 1
     for name in same_size:
         assert methods[name]["rmse_usa"] < methods["local-50"]["rmse_usa"], name
