@@ -1,0 +1,106 @@
+"""A GP as a weighted sum of features: a line, a curve for each input, and a kernel at points."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_SPAN = 2.5  # standard deviations either side of the mean, over which an input's steps lie
+_LEAST_EIGENVALUE = 1e-7  # of the largest. Below it, a sum's rounding would pass for evidence
+_BANDS = 3
+LEVEL, LINE, CURVE, KERNEL = range(4)
+
+
+class Groups(NamedTuple):
+    """Weights in one group share a prior variance, and groups of one kind borrow strength.
+
+    Attributes:
+        of: (P,) each weight's group.
+        kinds: (G,).
+        usual: (G,) the variances to start from.
+    """
+
+    of: Tensor
+    kinds: Tensor
+    usual: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """Inputs are (N, D), and those that are `curved` are about standardised.
+
+    Attributes:
+        centre: (D,) the mean input.
+        curved: (C,) the positions of the inputs that get a curve.
+        knots: (K,) where a curve has its smooth steps. Independent weights on them make it a
+            random walk, which can follow a threshold as well as a bend.
+        edges: (D,) how far from 0 the curves and the kernel follow each input. Where there were no
+            rows, their large weights would no longer cancel, so only the line goes on.
+        metric: (D, D) takes inputs to where a Matérn-3/2 kernel has a lengthscale of 1.
+        points: (M, D) the inducing points.
+    """
+
+    centre: Tensor
+    curved: Tensor
+    knots: Tensor
+    edges: Tensor
+    metric: Tensor
+    points: Tensor
+
+    @classmethod
+    def additive(cls, is_curved: Tensor, edges: Tensor, steps: int) -> "Features":
+        """Return features with no kernel, which need nothing to be known of the rows."""
+        knots = torch.linspace(-_SPAN, _SPAN, 2 * steps + 1, dtype=torch.float64)[1::2].clone()
+        eye = torch.eye(len(is_curved), dtype=torch.float64)
+        return cls(0 * eye[0], is_curved.nonzero()[:, 0], knots, edges, eye, eye[:0].clone())
+
+    def __len__(self) -> int:
+        return 1 + len(self.centre) + len(self.curved) * len(self.knots) + len(self.points)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """(..., N, D) to (..., N, P)."""
+        inside = x.clamp(-self.edges, self.edges)[..., self.curved, None]
+        steps = ((inside - self.knots) * (len(self.knots) / _SPAN)).tanh()
+        return torch.cat([self.line(x), steps.flatten(-2), self.kernel(x)], -1)
+
+    def line(self, x: Tensor) -> Tensor:
+        """Return the first 1 + D features."""
+        return torch.cat([torch.ones_like(x[..., :1]), x - self.centre], -1)
+
+    def kernel(self, x: Tensor) -> Tensor:
+        """Return the last M features."""
+        inside = (each.clamp(-self.edges, self.edges) for each in (x, self.points))
+        a, b = ((each - self.centre) @ self.metric for each in inside)
+        squares = a.square().sum(-1, keepdim=True) + b.square().sum(-1) - 2 * a @ b.T
+        distance = (3 * squares.clamp_min(1e-30)).sqrt()
+        return (1 + distance) * (-distance).exp()
+
+    @cached_property
+    def whitener(self) -> Tensor:
+        """(P, P) takes independent weights to the features' own, with the kernel's prior."""
+        values, vectors = torch.linalg.eigh(self.kernel(self.points))
+        scales = torch.where(values > _LEAST_EIGENVALUE * values[-1:], values.abs().rsqrt(), 0.0)
+        eye = torch.eye(len(self) - len(values)).to(values)
+        return torch.block_diag(eye, (vectors * scales).flip(1))
+
+    @cached_property
+    def groups(self) -> Groups:
+        """Each input's slope is a group, and so is its curve.
+
+        So is each band of the kernel's spectrum, which lets sums taken under one lengthscale show
+        that the function is smoother or rougher than that.
+        """
+        width, curves, steps = len(self.centre), len(self.curved), max(len(self.knots), 1)
+        ranks = torch.arange(1, len(self.points) + 1) / max(len(self.points), 1)
+        bands = _BANDS - 1 + (ranks.log() / 1.1).ceil().long().clamp_min(1 - _BANDS)
+        sizes = torch.tensor([1, width, curves, _BANDS])
+        of = [
+            torch.arange(1 + width),
+            1 + width + torch.arange(curves).repeat_interleave(len(self.knots)),
+            1 + width + curves + bands,
+        ]
+        usual = self.centre.new_tensor([10, 0.5 / width, 0.1 / (width * steps), 0.3])
+        kinds = torch.arange(4).repeat_interleave(sizes).to(usual.device)
+        return Groups(torch.cat(of).to(usual.device), kinds, usual[kinds])

@@ -1,0 +1,197 @@
+"""A site's two layers: its few effects, which it may show, and its correction, which it keeps."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_spahm._arrays import Arrays
+from torch_spahm.gp._layers.features import LINE, Features, Groups
+from torch_spahm.gp._layers.links import Link
+from torch_spahm.gp._layers.shared import (
+    LEARNING_ROWS,
+    Rows,
+    SharedGP,
+    fit_effects,
+    gram_of,
+    tensors_of,
+    under,
+)
+from torch_spahm.gp._layers.weights import LEAST_NOISE, learn_weights
+from torch_spahm.gp._maths import fine_scales
+from torch_spahm.gp._maths.fine_layer import FineLayer, each_row, join
+from torch_spahm.gp._maths.linalg import times
+from torch_spahm.gp._maths.posterior import CHUNK
+
+_NOISE_ROWS = 5  # how many of its own rows the shared noise counts for, at a site
+_OWN_SHARE = 0.01  # of the usual variances, for a site's own curves and kernel to start from
+_FOLDS = 5
+
+
+class Latent(NamedTuple):
+    """The latent values' mean and variance, and the noise about them, all (T, N).
+
+    The noise is what no more rows would remove: that of a number, and how unseen sites differ.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    noise: Tensor
+
+
+def at_new_site(model: SharedGP, x: Tensor) -> Latent:
+    """Predict for a site whose effects may be those of any site."""
+    mean, variance = model.moments(x)
+    among_sites = times(model.design(x, mean).square(), model.spread)
+    return Latent(mean, variance, among_sites + model.weights.noise[:, None] * model.link.has_noise)
+
+
+@dataclass(frozen=True, eq=False)
+class Effects:
+    """A site's weights on the shared function and on the first of its features.
+
+    Attributes:
+        weights: (T, 1 + K) the gain, and then the level. The slopes and the rest may follow.
+        noise: (T,).
+        doubt: (T,) the share of the shared function's variance that is left at this site. Much of
+            that variance is only about which part of a level is shared and which is the site's.
+    """
+
+    weights: Tensor
+    noise: Tensor
+    doubt: Tensor
+
+    @classmethod
+    def fit(cls, model: SharedGP, rows: Rows, *, few: bool) -> "Effects":
+        """With `few`, fit only the gain and the level, each of which rests on all the rows."""
+        link, noise, (x, y) = model.link, model.weights.noise, rows.first(LEARNING_ROWS)
+        features, targets = model.features(x), link.targets(y)
+        shared = model.weights.mean @ features.T
+        design, prior = model.design(x, shared).roll(1, 2), model.spread.roll(1, 1)
+        if few:
+            design, prior = design[..., :2], prior[:, :2]
+        mean, root = fit_effects(link, design, shared, targets, prior, noise)
+        turn = torch.eye(prior.shape[1]).to(prior)
+        if not few and len(x) >= len(model.features):  # enough to bend the function itself
+            turn = torch.block_diag(turn[:1, :1], model.features.whitener)
+            latent = shared + times(design, mean)
+            whitened = features @ model.features.whitener
+            design = torch.cat([design[..., :1], whitened.expand(len(mean), -1, -1)], 2)
+            weights, working = link.linearised(latent, targets)
+            gram = gram_of(design, weights, working - shared)
+            groups, start = own_groups(model.features, prior)
+            found = learn_weights(gram, groups, start, noise, len(x) if link.has_noise else None, 10)
+            mean, root, noise = found.mean, found.root, found.noise
+            if not link.has_noise:
+                prior = found.variances[:, groups.of]
+                mean, root = fit_effects(link, design, shared, targets, prior, noise)
+        latent = shared + times(design, mean)
+        weights = link.linearised(latent, targets)[0] / noise[:, None]
+        some = slice(CHUNK)  # enough for a mean
+        reach = design[:, some] @ root
+        absorbed = reach @ ((root.mT @ (design.mT * weights[:, None])) @ features)
+        left = ((features[some] - absorbed) @ model.weights.root).square().sum(2)
+        variance = (left + reach.square().sum(2)).mean(1)
+        before = (features[some] @ model.weights.root).square().sum(2).mean(1)
+        if link.has_noise:
+            misfit = (targets - latent).square().mean(1) + variance
+            noise = noise.lerp(misfit, len(x) / (len(x) + _NOISE_ROWS)).clamp_min(LEAST_NOISE)
+        return cls(mean @ turn.T, noise, variance / before)
+
+    def predict(self, model: SharedGP, x: Tensor) -> Latent:
+        mean, variance = model.moments(x)
+        own = self.mean(model, x, mean)
+        noise = self.noise[:, None].expand_as(mean) * model.link.has_noise
+        return Latent(own, self.doubt[:, None] * variance, noise)
+
+    def mean(self, model: SharedGP, x: Tensor, shared: Tensor) -> Tensor:
+        count = self.weights.shape[1] - 1
+        features = model.features if count > 1 + x.shape[1] else model.features.line
+        own = [self.weights[:, 1:] @ features(part)[:, :count].T for part in x.split(CHUNK)]
+        return shared + self.weights[:, :1] * model.varying(shared) + torch.cat(own, 1)
+
+
+def own_groups(features: Features, spread: Tensor) -> tuple[Groups, Tensor]:
+    """Return the groups of a gain and all the `features`, and their first variances, (T, G).
+
+    `spread`, (T, D + 2), has those of the gain, the level and the slopes.
+    """
+    of, kinds, usual = features.groups
+    rest = _OWN_SHARE * usual[kinds > LINE]
+    start = torch.cat([spread, rest.expand(len(spread), -1)], 1)
+    first = of.new_zeros(1)
+    return Groups(torch.cat([first, of + 1]), torch.cat([first, kinds + 1]), start.mean(0)), start
+
+
+@dataclass(frozen=True, eq=False)
+class Personal:
+    """All that a site learns of itself. The `layers` hold its rows.
+
+    Attributes:
+        layers: For each output, a GP on the residuals of the rows nearest to an input, if they
+            tell more than chance would. The prediction so far is one more input to it.
+    """
+
+    effects: Effects
+    layers: list[FineLayer | None]
+
+    @classmethod
+    def fit(cls, model: SharedGP, rows: Rows) -> "Personal":
+        effects = Effects.fit(model, rows, few=False)
+        means = effects.mean(model, rows.x, model.mean(rows.x))
+        spread = torch.cat([model.scatter.norm(dim=1), means.new_ones(1)])
+        layers, noise = list[FineLayer | None](), effects.noise.clone()
+        for at, (mean, target) in enumerate(zip(means, model.link.targets(rows.y), strict=True)):
+            found = _neighbours(model.link, torch.cat([rows.x, mean[:, None]], 1), target, spread)
+            layers.append(found[0] if found else None)
+            noise[at] = found[1] if found else noise[at]
+        return cls(replace(effects, noise=noise), layers)
+
+    def predict(self, model: SharedGP, x: Tensor) -> Latent:
+        mean, variance, noise = (part.clone() for part in self.effects.predict(model, x))
+        for at, layer in enumerate(self.layers):
+            if layer is None:
+                continue
+            given = layer.condition(torch.cat([x, mean[at, :, None]], 1))
+            mean[at] = model.link.corrected(mean[at], layer.mean(given))
+            noise[at] *= 1 - layer.share + given.variance
+        return Latent(mean, variance, noise)
+
+    def write(self) -> dict[str, Tensor]:
+        layers = {at: layer.write() for at, layer in enumerate(self.layers) if layer}
+        own = {f"{at}/{name}": value for at, part in layers.items() for name, value in part.items()}
+        return tensors_of(self.effects) | own
+
+    @classmethod
+    def read(cls, arrays: Arrays) -> "Personal":
+        effects = Effects(arrays["weights"], arrays["noise"], arrays["doubt"])
+        outputs = range(len(effects.noise))
+        return cls(effects, [FineLayer.read(under(f"{at}/", arrays)) for at in outputs])
+
+
+def _neighbours(
+    link: Link, inputs: Tensor, targets: Tensor, spread: Tensor
+) -> tuple[FineLayer, Tensor] | None:
+    """Return a layer and the unit of its variances, if it helps on rows that it is denied.
+
+    The last of the `inputs`, (N, D + 1), is the latent value so far.
+    """
+    latent = inputs[:, -1]
+    residuals = targets - link.response(latent)
+    given = (part[:LEARNING_ROWS].numpy() for part in (inputs, residuals, spread))
+    kernel = fine_scales.kernel_of(fine_scales.agree([fine_scales.learn(*given)]), inputs)
+    if not kernel:
+        return None
+    layer, rows = join(kernel, [each_row(inputs, residuals)]), torch.arange(len(inputs))
+    gains, misfits = [], []
+    for fold in range(_FOLDS):
+        is_held = (rows % _FOLDS == fold) & (rows < CHUNK)
+        rest, before, truth = layer.take(~is_held), latent[is_held], targets[is_held]
+        near = rest.condition(inputs[is_held])
+        losses = link.losses(link.corrected(before, rest.mean(near)), truth)
+        gains.append(link.losses(before, truth) - losses)
+        misfits.append(losses / (1 - layer.share + near.variance))
+    gain = torch.cat(gains)
+    helps = gain.mean() > gain.std() / len(gain) ** 0.5
+    return (layer, torch.cat(misfits).mean().clamp_min(LEAST_NOISE)) if helps else None

@@ -1,0 +1,132 @@
+"""The layer that all the sites share, and the effects by which they differ from it."""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_spahm._arrays import Arrays
+from torch_spahm.gp._layers.features import Features, Groups
+from torch_spahm.gp._layers.links import Classes, Link, Warp
+from torch_spahm.gp._layers.weights import Weights, posterior
+from torch_spahm.gp._maths.linalg import times
+from torch_spahm.gp._maths.posterior import CHUNK
+
+LEARNING_ROWS = 10_000
+"""The most rows of one site that are read until the last sums."""
+
+_DRAWS = 1024
+_NEWTON_STEPS = 4
+
+
+class Rows(NamedTuple):
+    """Inputs, (N, D), and targets, (N,), in an order that has nothing to do with either."""
+
+    x: Tensor
+    y: Tensor
+
+    def first(self, count: int) -> "Rows":
+        return Rows(self.x[:count], self.y[:count])
+
+
+@dataclass(frozen=True, eq=False)
+class SharedGP:
+    """T latent functions on one set of features.
+
+    Attributes:
+        spread: (T, D + 2) the variances among sites of their level, their slopes, and their gain,
+            which multiplies the shared function.
+        scatter: (D, D) a root of the inputs' covariance.
+    """
+
+    link: Link
+    features: Features
+    weights: Weights
+    spread: Tensor
+    scatter: Tensor
+
+    def mean(self, x: Tensor) -> Tensor:
+        """(N, D) to (T, N)."""
+        return torch.cat([self.weights.mean @ self.features(part).T for part in x.split(CHUNK)], 1)
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and the variance, both (T, N)."""
+        mean, root = self.weights[:2]
+        parts = [
+            torch.stack([mean @ each.T, (each @ root).square().sum(2)])
+            for each in map(self.features, x.split(CHUNK))
+        ]
+        return tuple(torch.cat(parts, 2))  # type: ignore[return-value]
+
+    def design(self, x: Tensor, mean: Tensor) -> Tensor:
+        """Return what a site's effects multiply, (T, N, D + 2), given the shared `mean`."""
+        line = self.features.line(x).expand(len(mean), -1, -1)
+        return torch.cat([line, self.varying(mean)[..., None]], 2)
+
+    def varying(self, mean: Tensor) -> Tensor:
+        """Return what a site's gain multiplies: the `mean`, less that at the mean input."""
+        return mean - self._middle
+
+    @cached_property
+    def _middle(self) -> Tensor:
+        return self.mean(self.features.centre[None])
+
+    def draws(self, count: int = _DRAWS) -> Tensor:
+        """Return made-up inputs, (count, D), with the mean and covariance of the real ones."""
+        even = torch.quasirandom.SobolEngine(len(self.scatter), True, seed=0).draw(count).double()
+        normal = torch.special.ndtri(even.clamp(1e-6, 1 - 1e-6))
+        return self.features.centre + normal @ self.scatter.T
+
+    def write(self) -> dict[str, Tensor]:
+        parts = {**tensors_of(self.link), **tensors_of(self.features), **self.weights._asdict()}
+        return {f"shared/{k}": v for k, v in (parts | tensors_of(self)).items()}
+
+    @classmethod
+    def read(cls, arrays: Arrays) -> "SharedGP":
+        own = under("shared/", arrays)
+        link = built(Classes if "count" in own else Warp, own)
+        weights = Weights(*(own[name] for name in Weights._fields))
+        return cls(link, built(Features, own), weights, own["spread"], own["scatter"])
+
+
+def effect_groups(width: int) -> Groups:
+    kinds = torch.tensor([0, *[1] * width, 2])
+    usual = torch.tensor([0.5, 0.02 / width, 0.05], dtype=torch.float64)
+    return Groups(torch.arange(width + 2), kinds, usual[kinds])
+
+
+def gram_of(design: Tensor, weights: Tensor, working: Tensor) -> Tensor:
+    """Weigh rows, (..., N, K), with the working targets, (T, N), last: (T, K + 1, K + 1)."""
+    rows = torch.cat([design.expand(len(working), -1, -1), working[..., None]], 2)
+    return rows.mT @ (rows * weights[..., None])
+
+
+def fit_effects(
+    link: Link, design: Tensor, offset: Tensor, targets: Tensor, prior: Tensor, noise: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the mean, (T, K), and root, (T, K, K), of effects that add to an `offset`, (T, N)."""
+    moved, mean = torch.zeros_like(offset), torch.zeros_like(prior)
+    for _ in range(1 if link.has_noise else _NEWTON_STEPS):
+        weights, working = link.linearised(offset + moved, targets)
+        found, root = posterior(gram_of(design, weights, working - offset), prior, noise)
+        if not link.has_noise:  # the odds' curvature holds for about one unit, on a typical row
+            length = times(design, found - mean).square().mean(1, keepdim=True).sqrt()
+            found = mean + (found - mean) / length.clamp_min(1)
+        mean, moved = found, times(design, found)
+    return mean, root
+
+
+def tensors_of(record: Any) -> dict[str, Tensor]:
+    """Return those fields of a dataclass that are tensors."""
+    found = {field.name: getattr(record, field.name) for field in fields(record)}
+    return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+
+
+def built(kind: Any, tensors: Arrays) -> Any:
+    return kind(*(tensors[field.name] for field in fields(kind)))
+
+
+def under(prefix: str, arrays: Arrays) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
