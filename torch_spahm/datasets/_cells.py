@@ -19,6 +19,8 @@ _ANY_NUMBER = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 
+_PLAIN = re.compile(r"-?\d+\.(\d\d?|\d{4,})", re.ASCII)
+
 _TIME_OF_DAY = r"(?:[ t,]+(\d{1,2}):(\d\d)(?::(\d\d))?[\d.]* ?([ap]m)?.*)?$"
 _DATE_PART = r"\d+|\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)|(?<=\d)[a-z]{3}(?=\d)"
 _ANY_ORDER = ("%Y %m %d", "%Y %b %d", "%d %b %Y", "%b %d %Y")
@@ -86,6 +88,8 @@ def _chosen(cell: str, readings: dict[str, float], decimal: str | None) -> float
 
 def _readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that fits it."""
+    if _PLAIN.fullmatch(cell):  # most cells, and several times quicker
+        return {".": float(cell)}
     return {
         mark: float(re.sub(rf"[^0-9eE+\-{mark}]", "", cell).replace(mark, "."))
         for mark, pattern in _WITH_MARK.items()

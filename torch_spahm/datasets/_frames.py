@@ -12,25 +12,30 @@ from typing import IO, Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_list_like
 
 from torch_spahm._storage import PathLike
 from torch_spahm.datasets._cells import as_cell, is_number, name_key, tidy
 from torch_spahm.datasets._files import decompressed, peek, reporting_damage
 from torch_spahm.datasets._layout import layout_by_names
 from torch_spahm.datasets._names import require, resolve
-from torch_spahm.datasets._table import Spelling, Table, is_filled, read_table, respelled
+from torch_spahm.datasets._table import Spelling, Table, amounts, is_filled, read_table, respelled
+from torch_spahm.datasets._totals import without_totals
 from torch_spahm.errors import FormatError, InputError
 
 _PARQUET, _ZIP, _OLD_WORKBOOK = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+_TOP = 60  # rows of a sheet, among which its header is
 # "None" is not among them: it is an everyday category.
 _MISSING = re.compile(r"|-+|\?|\.|—|na|n/a|n\.a\.|nan|nat|null|<na>|\\n|#n/a|#[a-z/0]+[!?]", re.I)
-_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.I)
-_NEGATIVE = re.compile(r"^\((.+)\)$|^(.*\d)-$")  # an accountant's minus
-_CURRENCY = re.compile(r"^([+-]?)[$€£¥] ?(?=[-+.\d])|(?<=\d) ?[$€£¥%]$")
 
 
-def as_delimited(packed: IO[bytes], name: str) -> IO[bytes]:
-    """Unpack a file, and write a workbook's first sheet as CSV, so that one reader finds tables."""
+def as_delimited(
+    packed: IO[bytes], name: str, sheet: str | None = None, keys: Collection[str] = ()
+) -> IO[bytes]:
+    """Unpack a file, and write a workbook's `sheet` as CSV, so that one reader finds tables.
+
+    By default that is the first sheet with most of the columns whose name `keys` are given.
+    """
     file = decompressed(packed)
     if peek(file, 4) not in (_ZIP, _OLD_WORKBOOK):
         return file
@@ -45,20 +50,31 @@ def as_delimited(packed: IO[bytes], name: str) -> IO[bytes]:
         raise FormatError(
             f"{name} is a damaged workbook, or a zip file to unpack ({error})."
         ) from error
-    used = [title for title, sheet in sheets.items() if not sheet.empty]
-    if len(used) > 1:
-        warnings.warn(f"{name}: read only the sheet {used[0]!r}, of {len(used)}.", stacklevel=2)
-    cells = sheets[used[0]].map(lambda cell: tidy(as_cell(cell))) if used else pd.DataFrame()
+    used = {str(title): own for title, own in sheets.items() if not own.empty}
+    hits = {
+        title: len({name_key(str(cell)) for cell in own.head(_TOP).to_numpy().flat} & {*keys})
+        for title, own in used.items()
+    }
+    best = [title for title in used if hits[title] == max(hits.values())]
+    if sheet is not None and not (best := [*resolve([sheet], used).values()]):
+        raise InputError(f"{name} has no sheet {sheet!r}. It has {', '.join(used) or 'none'}.")
+    if len(best) > 1:
+        warnings.warn(f"{name}: read only the sheet {best[0]!r}, of {len(used)}.", stacklevel=2)
+    cells = used[best[0]].map(lambda cell: tidy(as_cell(cell))) if best else pd.DataFrame()
     return io.BytesIO(cells.to_csv(sep="\t", header=False, index=False).encode())
+
+
+def is_parquet(path: PathLike) -> bool:
+    with Path(path).expanduser().open("rb") as file:
+        return file.read(4) == _PARQUET
 
 
 def read_parquet(path: PathLike) -> pd.DataFrame | None:
     """Return the file's frame, or None if it is not Parquet."""
-    with Path(path).expanduser().open("rb") as file:
-        if file.read(4) != _PARQUET:
-            return None
+    if not is_parquet(path):
+        return None
     try:
-        return pd.read_parquet(path)
+        return pd.read_parquet(Path(path).expanduser())
     except (ValueError, OSError) as error:
         raise FormatError(f"{path} is a damaged Parquet file ({error}).") from error
 
@@ -77,17 +93,18 @@ def load_table(
     So do the `literal` ones, in which even NA is a name and not a blank.
     """
     verbatim = [*verbatim, *literal]
+    wanted = [*known, *verbatim]
     if isinstance(source, pd.DataFrame):
-        return _as_table(source, name, spelling, literal)
+        return _as_table(_without_lists(source, name, wanted), name, spelling, literal)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"{name}: expected a data frame or a path, got {type(source).__name__}.")
     path = Path(source)
-    name, keys = str(path), {*map(name_key, (*known, *verbatim))} - {""}
+    name, keys = str(path), {*map(name_key, wanted)} - {""}
     if (frame := read_parquet(path)) is not None:
-        return _as_table(frame, name, spelling, literal)
+        return _as_table(_without_lists(frame, name, wanted), name, spelling, literal)
     with Path(path).expanduser().open("rb") as file, reporting_damage(name):
         table, layout = read_table(
-            as_delimited(file, name),
+            as_delimited(file, name, spelling.sheet, keys),
             name,
             lambda top: layout_by_names(top, keys),
             spelling,
@@ -98,18 +115,23 @@ def load_table(
         raise FormatError(f"{name}: expected a table with a row of column names, found none.")
     cells = table.cells.iloc[:, : len(names)].set_axis(names, axis=1)
     cells = cells.loc[:, is_filled(cells).any(0) | (cells.columns != "")]
-    return _as_table(_without_furniture(cells, name), name, table.spelling, literal)
-
-
-def _without_furniture(cells: pd.DataFrame, name: str) -> pd.DataFrame:
-    """Drop the headers that joined files repeat, and a last row of totals."""
-    if cells.dtypes.eq("category").all():
+    if cells.dtypes.eq("category").all():  # joined files repeat their header
         cells = cells[~(cells == cells.columns).all(axis=1)]
-    label = str(cells.iloc[-1, 0]) if len(cells) > 1 else ""
-    if _TOTAL.fullmatch(label) and (cells.iloc[:-1, 0] != label).all():
-        warnings.warn(f"{name}: dropped the last row, {label!r}.", stacklevel=2)
-        return cells.iloc[:-1]
-    return cells
+    return without_totals(_as_table(cells, name, table.spelling, literal))
+
+
+def _without_lists(frame: pd.DataFrame, name: str, wanted: Iterable[str]) -> pd.DataFrame:
+    """Drop the columns whose cells are lists or records, unless they were asked for."""
+    is_nested = np.array(
+        [own.dtype.kind in "OV" and any(map(is_list_like, own.dropna()[:1])) for _, own in frame.items()],
+        bool,
+    )
+    for column in map(str, frame.columns[is_nested]):
+        fault = f"{name}: the column {column!r} holds lists, and not one value a cell"
+        if resolve(wanted, [column]):
+            raise InputError(f"{fault}. Spread it over columns, or leave it out.")
+        warnings.warn(f"{fault}, so it is left out.", stacklevel=3)
+    return frame.loc[:, ~is_nested] if is_nested.any() else frame
 
 
 def _as_table(frame: pd.DataFrame, name: str, spelling: Spelling, literal: Iterable[str]) -> Table:
@@ -155,16 +177,3 @@ def read_rows(path: PathLike, columns: str | Iterable[str]) -> np.ndarray:
     for row, column in np.argwhere(np.isnan(rows))[:1]:
         raise InputError(f"{path}, row {row + 1} of data: expected a number as {names[column]!r}.")
     return rows
-
-
-def amounts(table: Table, column: str) -> np.ndarray:
-    """Return a column's numbers, also where they carry a currency or a per cent sign."""
-    if table.cells[column].dtype != "category":
-        return table.numbers(column)
-    bare = table.text(column, bare_amount)
-    return Table(table.name, table.cells.assign(**{column: bare}), table.spelling).numbers(column)
-
-
-def bare_amount(cell: str) -> str:
-    """Respell ``($1.50)`` or ``1.50-`` as ``-1.50``."""
-    return _CURRENCY.sub(r"\1", _NEGATIVE.sub(r"-\1\2", cell))

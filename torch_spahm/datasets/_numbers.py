@@ -33,7 +33,7 @@ def read_numbers(
     cell that is not a finite number is an error. `header` and `index` override the guesses.
     """
     name, spelling = str(path), Spelling(decimal=decimal)
-    with Path(path).open("rb") as file, reporting_damage(name):
+    with Path(path).expanduser().open("rb") as file, reporting_damage(name):
         table, layout = read_table(
             as_delimited(file, name),
             name,

@@ -21,6 +21,8 @@ from torch_spahm.datasets._layout import Layout, layout_by_names, with_row_names
 from torch_spahm.errors import FormatError, InputError
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 60, 1 << 16
+_NEGATIVE = re.compile(r"^\((.+)\)$|^(.*\d)-$")  # an accountant's minus
+_CURRENCY = re.compile(r"^([+-]?)[$€£¥] ?(?=[-+.\d])|(?<=\d) ?[$€£¥%]$")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Spelling:
 
     date_order: str | None = None
     decimal: str | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if self.date_order not in (None, *_cells.DATE_ORDERS):
@@ -150,6 +153,19 @@ def _parse(
     for line in cells.index[np.asarray(filled[:, len(layout.names or range(width)) :].any(1))][:1]:
         raise _too_many_cells(name, line)
     return cells.iloc[np.flatnonzero(filled.any(1))]
+
+
+def amounts(table: Table, column: str) -> np.ndarray:
+    """Return a column's numbers, also where they carry a currency or a per cent sign."""
+    if table.cells[column].dtype != "category":
+        return table.numbers(column)
+    bare = table.text(column, bare_amount)
+    return Table(table.name, table.cells.assign(**{column: bare}), table.spelling).numbers(column)
+
+
+def bare_amount(cell: str) -> str:
+    """Respell ``($1.50)`` or ``1.50-`` as ``-1.50``."""
+    return _CURRENCY.sub(r"\1", _NEGATIVE.sub(r"-\1\2", cell))
 
 
 def is_filled(cells: pd.DataFrame) -> np.ndarray:

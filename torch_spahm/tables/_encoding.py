@@ -1,14 +1,15 @@
 """The agreed way from a table's columns to a model's inputs and targets."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
-from torch_spahm.datasets._frames import amounts
 from torch_spahm.datasets._names import resolve
-from torch_spahm.datasets._table import Table
-from torch_spahm.tables._columns import days, labels, positions
+from torch_spahm.datasets._table import Table, amounts
+from torch_spahm.tables._columns import labels, positions
+from torch_spahm.tables._times import days
 
 ENCODING = "table/encoding"
 
@@ -42,6 +43,11 @@ class Column:
     def width(self) -> int:
         return len(self.levels) or 1 + 2 * len(self.periods) + self.marks_blanks
 
+    @property
+    def is_flag(self) -> bool:
+        """Whether its numbers have the mean and variance of 0s and 1s."""
+        return self.kind == "number" and math.isclose(self.scale**2, self.mean * (1 - self.mean))
+
     def read(self, table: Table, own: str | None) -> np.ndarray:
         """Return standardised values or positions among the levels, (N,), with NaN for neither."""
         if own is None:
@@ -66,9 +72,21 @@ class Column:
 
 @dataclass(frozen=True)
 class Encoding:
+    """The columns, and what else the survey of the sites settled.
+
+    Attributes:
+        rows: In training, at all the sites.
+        names_differ: Whether the sites can be told apart by name, as their effects need.
+        missing: What stands for a blank, besides a -999. An older model has None, and knows none.
+    """
+
     task: TaskName
     features: list[Column]
     target: Column | None
+    rows: int = 0
+    site_column: str | None = None
+    names_differ: bool = True
+    missing: list[str] | None = None
 
     @property
     def names(self) -> list[str]:

@@ -1,6 +1,6 @@
 """What to fit and how to hold rows out. The server sends this to every site."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 
 from torch_spahm._checks import require_count
@@ -23,7 +23,9 @@ class Settings:
     group_column: str | None
     max_inducing: int
     seed: int
-    fine: bool = False
+    site_column: str | None = None
+    missing: list[str] = field(default_factory=list)
+    categorical: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         require_count(self.max_inducing, "max_inducing")
@@ -44,5 +46,5 @@ class Settings:
     @property
     def named(self) -> tuple[list[str], list[str]]:
         """The columns that a header should have, and those whose cells are labels, as typed."""
-        labels = [name for name in (self.target, self.group_column) if name]
+        labels = [name for name in (self.target, self.group_column) if name] + self.categorical
         return [*(self.features or ()), *filter(None, [self.time_column])], labels

@@ -1,7 +1,7 @@
 """From what a user passes to one named table a site."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torch_spahm.datasets._frames import load_table
-from torch_spahm.datasets._names import require
+from torch_spahm.datasets._frames import is_parquet, load_table
+from torch_spahm.datasets._names import require, resolve
 from torch_spahm.datasets._table import Spelling, Table, respelled
+from torch_spahm.datasets._totals import without_totals
 from torch_spahm.errors import InputError
+from torch_spahm.tables._agreement import MOST_INPUTS
+from torch_spahm.tables._blanks import with_blanks
 from torch_spahm.tables._columns import labels, take
 from torch_spahm.tables._settings import Settings
 
 MOST_SITES = 500
+_MOST_COLUMNS = 2 * MOST_INPUTS  # as the survey may yet drop some
 
 
 def read_sites(
@@ -24,9 +28,10 @@ def read_sites(
 ) -> dict[str, Table]:
     """Return the tables by name, and add to `notes` what was left out."""
     named, literal = _named(sources), [*filter(None, [site_column])]
-    tables = {k: load_table(v, k, spelling, *settings.named, literal) for k, v in named.items()}
+    tables = {k: open_table(v, k, spelling, settings, notes, literal) for k, v in named.items()}
     everything = {name for table in tables.values() for name in table.cells.columns}
-    for unwanted in settings.ignore:
+    columns = [mark.rpartition("=")[0] for mark in settings.missing]
+    for unwanted in filter(None, [*settings.ignore, *settings.categorical, *columns]):
         require(unwanted, sorted(everything), "The data")
     if site_column is not None:
         tables = _split(list(tables.values()), site_column, notes)
@@ -36,6 +41,33 @@ def read_sites(
     return dict(sorted(tables.items()))
 
 
+def open_table(
+    source: Any,
+    name: str,
+    spelling: Spelling,
+    settings: Settings,
+    notes: list[str],
+    literal: Collection[str] = (),
+) -> Table:
+    """Read a table to train on: without its totals, and with blanks where codes stood for them."""
+    table = load_table(source, name, spelling, *settings.named, literal)
+    present = [*table.cells.columns]
+    unused = resolve([*literal, *settings.ignore, *filter(None, [settings.group_column])], present)
+    used = [name for name in present if name not in unused.values()]
+    if settings.features is not None:
+        used = [*resolve([*settings.features, *filter(None, [settings.target])], present).values()]
+    if len(used) > _MOST_COLUMNS:
+        raise InputError(
+            f"{table.name}: expected at most {MOST_INPUTS} inputs, got {len(used):,} columns. "
+            "Choose some with --features (features= in Python)."
+        )
+    if isinstance(source, pd.DataFrame) or is_parquet(source):  # text files have lost theirs
+        table = without_totals(table)
+    table, guessed = with_blanks(table, used, settings.missing)
+    notes += guessed
+    return table
+
+
 def _named(sources: Any) -> dict[str, Any]:
     if isinstance(sources, Mapping):
         return {str(name): source for name, source in sources.items()}
@@ -43,7 +75,7 @@ def _named(sources: Any) -> dict[str, Any]:
         sources, Iterable
     )
     listed = [sources] if is_one else list(sources)
-    paths = [Path(each) for each in listed if isinstance(each, str | os.PathLike)]
+    paths = [Path(each).expanduser() for each in listed if isinstance(each, str | os.PathLike)]
     if len(paths) < len(listed):
         return {f"site {number}": source for number, source in enumerate(listed)}
     seen = set()
@@ -54,9 +86,10 @@ def _named(sources: Any) -> dict[str, Any]:
             raise InputError(f"{path} is given twice, so its rows would count twice.")
         seen.add(path.resolve())
     stems = [Path(path.name.removesuffix(".gz")).stem for path in paths]
-    return dict(
-        zip(stems if len(set(stems)) == len(paths) else map(str, paths), paths, strict=True)
-    )
+    for names in (stems, [path.resolve().parent.name for path in paths], [*map(str, paths)]):
+        if len({name.casefold() for name in names}) == len(paths):
+            break
+    return dict(zip(names, paths, strict=True))
 
 
 def _split(tables: list[Table], site_column: str, notes: list[str]) -> dict[str, Table]:

@@ -1,6 +1,6 @@
 """A GP as a weighted sum of features: a line, a curve for each input, and a kernel at points."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ _SPAN = 2.5  # standard deviations either side of the mean, over which an input'
 _LEAST_EIGENVALUE = 1e-7  # of the largest. Below it, a sum's rounding would pass for evidence
 _BANDS = 3
 LEVEL, LINE, CURVE, KERNEL = range(4)
+ROWS_A_WEIGHT = 5
+MOST_STEPS, MOST_CURVE_WEIGHTS = 16, 200
 
 
 class Groups(NamedTuple):
@@ -56,12 +58,22 @@ class Features:
         eye = torch.eye(len(is_curved), dtype=torch.float64)
         return cls(0 * eye[0], is_curved.nonzero()[:, 0], knots, edges, eye, eye[:0].clone())
 
+    @classmethod
+    def around(cls, x: Tensor, num_points: int) -> "Features":
+        """Return features for rows at hand, in random order. Each point is amid several rows."""
+        width, room = x.shape[1], len(x) // ROWS_A_WEIGHT
+        steps = min(MOST_STEPS, min(room, MOST_CURVE_WEIGHTS) // width)
+        line = cls.additive(torch.ones(width).bool(), x.abs().amax(0), steps)
+        distances = torch.cdist(x[: min(num_points, room)], x)
+        nearest = distances.topk(min(ROWS_A_WEIGHT, len(x)), largest=False).indices
+        return replace(line, metric=line.metric / width**0.5, points=x[nearest].mean(1))
+
     def __len__(self) -> int:
         return 1 + len(self.centre) + len(self.curved) * len(self.knots) + len(self.points)
 
     def __call__(self, x: Tensor) -> Tensor:
         """(..., N, D) to (..., N, P)."""
-        inside = x.clamp(-self.edges, self.edges)[..., self.curved, None]
+        inside = x.clamp(-self.edges, self.edges)[..., self.curved.long(), None]
         steps = ((inside - self.knots) * (len(self.knots) / _SPAN)).tanh()
         return torch.cat([self.line(x), steps.flatten(-2), self.kernel(x)], -1)
 

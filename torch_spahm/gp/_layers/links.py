@@ -71,8 +71,8 @@ class Warp:
         return (values @ (weights / weights.sum())).maximum(self.zero)
 
     def linearised(self, latent: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the weights and the working targets of a Newton step."""
-        return torch.ones_like(targets), targets
+        """Return the rows' weights, (1 or T, N), and the working targets of a Newton step."""
+        return torch.ones_like(targets[:1]), targets
 
     def losses(self, latent: Tensor, targets: Tensor) -> Tensor:
         return (targets - latent).square()

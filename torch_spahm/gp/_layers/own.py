@@ -1,7 +1,7 @@
 """A site's two layers: its few effects, which it may show, and its correction, which it keeps."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,16 +9,18 @@ from torch import Tensor
 from torch_spahm._arrays import Arrays
 from torch_spahm.gp._layers.features import LINE, Features, Groups
 from torch_spahm.gp._layers.links import Link
+from torch_spahm.gp._layers.rounds import Learning, learn
 from torch_spahm.gp._layers.shared import (
     LEARNING_ROWS,
     Rows,
     SharedGP,
+    built,
     fit_effects,
     gram_of,
     tensors_of,
     under,
 )
-from torch_spahm.gp._layers.weights import LEAST_NOISE, learn_weights
+from torch_spahm.gp._layers.weights import LEAST_NOISE, Weights, learn_weights
 from torch_spahm.gp._maths import fine_scales
 from torch_spahm.gp._maths.fine_layer import FineLayer, each_row, join
 from torch_spahm.gp._maths.linalg import times
@@ -27,6 +29,7 @@ from torch_spahm.gp._maths.posterior import CHUNK
 _NOISE_ROWS = 5  # how many of its own rows the shared noise counts for, at a site
 _OWN_SHARE = 0.01  # of the usual variances, for a site's own curves and kernel to start from
 _FOLDS = 5
+_MOST_ROWS = 2 * LEARNING_ROWS  # for the effects. The correction keeps all
 
 
 class Latent(NamedTuple):
@@ -63,28 +66,27 @@ class Effects:
     doubt: Tensor
 
     @classmethod
-    def fit(cls, model: SharedGP, rows: Rows, *, few: bool) -> "Effects":
-        """With `few`, fit only the gain and the level, each of which rests on all the rows."""
-        link, noise, (x, y) = model.link, model.weights.noise, rows.first(LEARNING_ROWS)
+    def fit(cls, model: SharedGP, rows: Rows, kind: Literal["level", "few", "all"]) -> "Effects":
+        """The "few" are the gain, the level and the noise, each of which rests on all the rows."""
+        link, noise, (x, y) = model.link, model.weights.noise, rows.first(_MOST_ROWS)
         features, targets = model.features(x), link.targets(y)
         shared = model.weights.mean @ features.T
         design, prior = model.design(x, shared).roll(1, 2), model.spread.roll(1, 1)
-        if few:
+        if kind != "all":
             design, prior = design[..., :2], prior[:, :2]
+            design[..., 0] *= kind == "few"
         mean, root = fit_effects(link, design, shared, targets, prior, noise)
         turn = torch.eye(prior.shape[1]).to(prior)
-        if not few and len(x) >= len(model.features):  # enough to bend the function itself
+        if kind == "all" and len(x) >= len(model.features):  # enough to bend the function itself
             turn = torch.block_diag(turn[:1, :1], model.features.whitener)
-            latent = shared + times(design, mean)
+            weights, working = link.linearised(shared + times(design, mean), targets)
             whitened = features @ model.features.whitener
             design = torch.cat([design[..., :1], whitened.expand(len(mean), -1, -1)], 2)
-            weights, working = link.linearised(latent, targets)
-            gram = gram_of(design, weights, working - shared)
+            gram, count = gram_of(design, weights, working - shared), len(x) * link.has_noise
             groups, start = own_groups(model.features, prior)
-            found = learn_weights(gram, groups, start, noise, len(x) if link.has_noise else None, 10)
-            mean, root, noise = found.mean, found.root, found.noise
+            mean, root, variances, noise = learn_weights(gram, groups, start, noise, count or None)
             if not link.has_noise:
-                prior = found.variances[:, groups.of]
+                prior = variances[:, groups.of]
                 mean, root = fit_effects(link, design, shared, targets, prior, noise)
         latent = shared + times(design, mean)
         weights = link.linearised(latent, targets)[0] / noise[:, None]
@@ -94,7 +96,7 @@ class Effects:
         left = ((features[some] - absorbed) @ model.weights.root).square().sum(2)
         variance = (left + reach.square().sum(2)).mean(1)
         before = (features[some] @ model.weights.root).square().sum(2).mean(1)
-        if link.has_noise:
+        if link.has_noise and kind != "level":
             misfit = (targets - latent).square().mean(1) + variance
             noise = noise.lerp(misfit, len(x) / (len(x) + _NOISE_ROWS)).clamp_min(LEAST_NOISE)
         return cls(mean @ turn.T, noise, variance / before)
@@ -110,6 +112,15 @@ class Effects:
         features = model.features if count > 1 + x.shape[1] else model.features.line
         own = [self.weights[:, 1:] @ features(part)[:, :count].T for part in x.split(CHUNK)]
         return shared + self.weights[:, :1] * model.varying(shared) + torch.cat(own, 1)
+
+
+def fit_bends(features: Features, residuals: Rows, steps: int) -> Weights:
+    """Fit weights on `features` to standardised residuals, of a model that knows no sites."""
+    whitener, ones = features.whitener, torch.ones_like(residuals.y[None, :1])
+    grams = (gram_of(features(x) @ whitener, ones, y[None]) for x, y in residuals.chunks())
+    gram, count = sum(grams, 0 * ones), len(residuals.y)
+    found = learn_weights(gram, features.groups, features.groups.usual[None], ones[0], count, steps)
+    return found._replace(mean=found.mean @ whitener.T, root=whitener @ found.root)
 
 
 def own_groups(features: Features, spread: Tensor) -> tuple[Groups, Tensor]:
@@ -137,8 +148,8 @@ class Personal:
     layers: list[FineLayer | None]
 
     @classmethod
-    def fit(cls, model: SharedGP, rows: Rows) -> "Personal":
-        effects = Effects.fit(model, rows, few=False)
+    def fit(cls, model: SharedGP, rows: Rows, kind: Literal["few", "all"] = "all") -> "Personal":
+        effects = Effects.fit(model, rows, kind)
         means = effects.mean(model, rows.x, model.mean(rows.x))
         spread = torch.cat([model.scatter.norm(dim=1), means.new_ones(1)])
         layers, noise = list[FineLayer | None](), effects.noise.clone()
@@ -165,7 +176,7 @@ class Personal:
 
     @classmethod
     def read(cls, arrays: Arrays) -> "Personal":
-        effects = Effects(arrays["weights"], arrays["noise"], arrays["doubt"])
+        effects = built(Effects, arrays)
         outputs = range(len(effects.noise))
         return cls(effects, [FineLayer.read(under(f"{at}/", arrays)) for at in outputs])
 
@@ -195,3 +206,10 @@ def _neighbours(
     gain = torch.cat(gains)
     helps = gain.mean() > gain.std() / len(gain) ** 0.5
     return (layer, torch.cat(misfits).mean().clamp_min(LEAST_NOISE)) if helps else None
+
+
+def alone(start: Learning, rows: Rows) -> tuple[SharedGP, Personal]:
+    """Fit the same layers to one site's rows, where there are no others to differ from."""
+    model = learn(replace(start, apart=torch.tensor(False)), [rows])
+    model = replace(model, spread=torch.full_like(model.spread, LEAST_NOISE))
+    return model, Personal.fit(model, rows, "few")

@@ -9,15 +9,17 @@ by the mean outer product of its gradient, as recursive feature machines do. It 
 that, nor for the points: both come from a Gaussian with the inputs' mean and covariance.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torch_spahm._arrays import Arrays
-from torch_spahm.gp._layers.features import Features
-from torch_spahm.gp._layers.links import Classes, Link, Warp
+from torch_spahm.gp._layers.features import MOST_CURVE_WEIGHTS, MOST_STEPS, ROWS_A_WEIGHT, Features
+from torch_spahm.gp._layers.links import POWERS, Classes, Link, Warp
 from torch_spahm.gp._layers.shared import (
     LEARNING_ROWS,
     Rows,
@@ -29,15 +31,13 @@ from torch_spahm.gp._layers.shared import (
     tensors_of,
     under,
 )
-from torch_spahm.gp._layers.weights import Weights, learn_weights, updated
-from torch_spahm.gp._maths.linalg import cholesky, pack_lower, times, unpack_lower
+from torch_spahm.gp._layers.weights import Weights, learn_weights, posterior, updated
+from torch_spahm.gp._maths.linalg import cholesky, pack_lower, packed_size, solve_lower, times, unpack_lower
 from torch_spahm.gp._maths.posterior import CHUNK
 
 MOST_ROUNDS = {Warp: 4, Classes: 8}
 _LEAST_ROUNDS = 3  # the sites' spread that the second round finds is first used in the third
 _SETTLED = 0.01  # the share of the loss that a round must gain
-_ROWS_A_WEIGHT = 5
-_MOST_STEPS, _MOST_CURVE_WEIGHTS = 16, 200
 _WARP_SLACK = 1.02  # the squared error that a likelier warp may cost
 # Swept on three real and two made-up tables: the rows' spread in lengthscales, from 0.3 to 2, and
 # the share of the mean relevance that every direction keeps, from 0.001 to 0.1. It is more at
@@ -51,26 +51,36 @@ class Learning:
 
     Attributes:
         following: The features of the next sums.
+        apart: () whether the sites have effects. Without, the function is that of their mixture.
         progress: (R,) the loss after each round.
     """
 
     model: SharedGP
     following: Features
     num_points: Tensor
+    apart: Tensor
     progress: Tensor
 
     @classmethod
-    def begin(cls, link: Link, is_curved: Tensor, edges: Tensor, rows: int, most_points: int) -> "Learning":
-        """Give the curves and the kernel as many weights as the `rows` of all the sites bear."""
-        room, curves = rows // _ROWS_A_WEIGHT, max(int(is_curved.sum()), 1)
-        steps = min(_MOST_STEPS, max(min(room, _MOST_CURVE_WEIGHTS) // curves, 2))
+    def begin(
+        cls, link: Link, is_curved: Tensor, edges: Tensor, rows: int, most_points: int, apart: bool
+    ) -> "Learning":
+        """Give the curves and the kernel as many weights as the `rows` of all the sites bear.
+
+        With the line they are at most half as many as the rows, as a site's default policy asks.
+        """
+        spare, curves = max(rows // 2 - 1 - len(is_curved), 0), int(is_curved.sum())
+        room = min(rows // ROWS_A_WEIGHT, spare // 2)
+        thinning = max(len(link) / len(POWERS), 1) ** 0.5  # so that many classes send no more
+        steps = min(MOST_STEPS, int(min(room, MOST_CURVE_WEIGHTS / thinning)) // max(curves, 1))
         features, outputs = Features.additive(is_curved, edges, steps), len(link)
         blank = features.centre.new_zeros(outputs, len(features), 1)
         variances, noise = features.groups.usual.repeat(outputs, 1), 1 + blank[:, 0, 0]
         weights = Weights(blank[..., 0].clone(), blank, variances, noise)
         spread = effect_groups(len(is_curved)).usual.repeat(outputs, 1)
         model = SharedGP(link, features, weights, spread, features.metric)
-        return cls(model, features, torch.tensor(min(room, most_points)), noise[:0])
+        points = min(room, math.ceil(most_points / thinning))
+        return cls(model, features, torch.tensor(points), torch.tensor(apart), noise[:0])
 
     @property
     def is_settled(self) -> bool:
@@ -80,10 +90,6 @@ class Learning:
         is_level = abs(losses[0] - losses[1]) < _SETTLED * losses[1]
         return rounds >= MOST_ROUNDS[type(self.model.link)] or bool(is_level)
 
-    def staying(self) -> "Learning":
-        """Ask for the next sums at the features that the model has."""
-        return replace(self, following=self.model.features)
-
     def write(self) -> dict[str, Tensor]:
         own = tensors_of(self.following) | tensors_of(self)
         return self.model.write() | {f"next/{name}": value for name, value in own.items()}
@@ -91,64 +97,126 @@ class Learning:
     @classmethod
     def read(cls, arrays: Arrays) -> "Learning":
         own = under("next/", arrays)
-        return cls(SharedGP.read(arrays), built(Features, own), own["num_points"], own["progress"])
+        rest = own["num_points"], own["apart"], own["progress"]
+        return cls(SharedGP.read(arrays), built(Features, own), *rest)
 
 
 def statistics(state: Learning, rows: Rows) -> dict[str, Tensor]:
     """Return one site's sums."""
-    model, link, (_, _, _, noise) = state.model, state.model.link, state.model.weights
-    x, y = rows.first(LEARNING_ROWS)
+    model, link, noise, (x, y) = state.model, state.model.link, state.model.weights.noise, rows
     features, targets = model.features(x), link.targets(y)
     shared = model.weights.mean @ features.T
     design = model.design(x, shared)
     effects, root = fit_effects(link, design, shared, targets, model.spread, noise)
-    latent = shared + times(design, effects)
     # The effects are as unsure as the shared function is, which matters where sites are few.
+    latent = shared + times(design, effects)
     weighted = design.mT * link.linearised(latent, targets)[0][:, None] / noise[:, None, None]
     passed_on = root @ root.mT @ weighted @ features @ model.weights.root
     unsure = root.square().sum(2) + passed_on.square().sum(2)
 
-    gram = torch.zeros(())
-    for part, own in zip(rows.x.split(CHUNK), map(link.targets, rows.y.split(CHUNK)), strict=True):
-        at = own
-        if not link.has_noise:
-            at = model.mean(part)
-            at = at + times(model.design(part, at), effects) * bool(len(state.progress))
-        gram = gram + gram_of(state.following(part), *link.linearised(at, own))
-    size = 1 + x.shape[1]  # the line's features come first, and a site's effects are on them too
-    lower = cholesky(gram[:, :size, :size] + torch.diag_embed(noise[:, None] / model.spread[:, :-1]))
-    explained = torch.linalg.solve_triangular(lower, gram[:, :size], upper=False)
+    latent = latent if state.apart and len(state.progress) else shared
+    gram = _gram(link, state.following, rows, latent)
     sums = {
-        "gram": pack_lower(gram - explained.mT @ explained),
-        "rows": x.new_tensor(len(rows.x)),
+        "gram": pack_lower(_without_effects(state, gram)),
+        "rows": x.new_tensor(len(x)),
         "effects": torch.stack([effects.square(), 1 - unsure / model.spread]),
-        "loss": link.losses(latent, targets).sum() * len(rows.x) / max(len(x), 1),
+        "loss": link.losses(latent, targets).sum(),
     }
     if not len(state.progress):
-        line = model.features.line(rows.x)
+        line = model.features.line(x)
         sums["inputs"] = pack_lower(line.T @ line)
     elif isinstance(link, Warp) and len(link) > 1:
         # Each row's prediction as if it had been left out, in the target's own units.
         leverage = ((features - features.mean(0)) @ model.weights.root).square().sum(2)
         leverage = (leverage + (design @ root).square().sum(2)) / noise[:, None]
         misses = (targets - latent) / (1 - leverage.clamp_max(0.9))
-        spread = misses.square().mean(1, keepdim=True).nan_to_num()
+        spread = misses.square().mean(1, keepdim=True)
         guesses = [link.only(t).mean(targets[t] - misses[t], spread[t]) for t in range(len(link))]
         sums["errors"] = (torch.stack(guesses) - y).square().sum(1)
-        sums["log_slopes"] = link.log_slopes(rows.y).sum(1)
-        sums["negative"] = (rows.y < link.zero - 1e-9).sum().double()
+        sums["log_slopes"] = link.log_slopes(y).sum(1)
+        sums["negative"] = (y < link.zero - 1e-9).sum().double()
     return sums
+
+
+def shapes(state: Learning) -> dict[str, tuple[int, ...]]:
+    """Return those of `statistics`."""
+    (outputs, effects), link = state.model.spread.shape, state.model.link
+    found = {"gram": (outputs, packed_size(len(state.following) + 1)), "rows": (), "loss": ()}
+    found |= {"effects": (2, outputs, effects)}
+    if not len(state.progress):
+        return {**found, "inputs": (packed_size(effects - 1),)}
+    warps = {"errors": (outputs,), "log_slopes": (outputs,), "negative": ()}
+    return {**found, **(warps if isinstance(link, Warp) and outputs > 1 else {})}
+
+
+def later_statistics(state: Learning, learned: Rows, later: Rows, size: int) -> Tensor:
+    """Return what a site's `later` rows add to those `learned` from, as a packed Gram matrix.
+
+    It is over the first `size` columns of the weights' root. Sums over all the features could be
+    solved for the targets of those few rows.
+    """
+    model, (mean, root, _, noise) = state.model, state.model.weights
+    link, shared = model.link, model.mean(learned.x)
+    design, targets = model.design(learned.x, shared), link.targets(learned.y)
+    effects = fit_effects(link, design, shared, targets, model.spread, noise)[0] * state.apart
+
+    def gram(rows: Rows) -> Tensor:
+        latent = link.targets(rows.y) if link.has_noise else model.mean(rows.x)
+        latent = latent + times(model.design(rows.x, latent), effects)
+        return _gram(link, model.features, rows, latent)
+
+    before = after = gram(learned)
+    for rows in later.chunks():
+        after = after + gram(rows)
+    added = _without_effects(state, after) - _without_effects(state, before)
+    turn = pad(torch.cat([root[..., :size], -mean[..., None]], 2), (0, 0, 0, 1))
+    turn[:, -1, -1] = 1
+    return pack_lower(turn.mT @ added @ turn)
+
+
+def with_later_rows(model: SharedGP, total: Tensor) -> SharedGP:
+    """Condition the model on the total of the sites' `later_statistics`."""
+    gram, (mean, root, variances, noise) = _symmetric(total), model.weights
+    size = gram.shape[1] - 1
+    move, narrowing = posterior(gram, torch.ones_like(gram[:, 0, 1:]), noise)
+    mean = mean + times(root[..., :size], move)
+    root = torch.cat([root[..., :size] @ narrowing, root[..., size:]], 2)
+    return replace(model, weights=Weights(mean, root, variances, noise))
+
+
+def _gram(link: Link, features: Features, rows: Rows, latent: Tensor) -> Tensor:
+    total = rows.x.new_zeros(())
+    for (x, y), at in zip(rows.chunks(), latent.split(CHUNK, 1), strict=True):
+        total = total + gram_of(features(x), *link.linearised(at, link.targets(y)))
+    return total
+
+
+def _without_effects(state: Learning, gram: Tensor) -> Tensor:
+    """Integrate out a site's level and slopes, which are on the first of the features."""
+    if not state.apart:
+        return gram
+    ridge = state.model.weights.noise[:, None] / state.model.spread[:, :-1]
+    size = ridge.shape[1]
+    lower = cholesky(gram[:, :size, :size] + torch.diag_embed(ridge))
+    explained = solve_lower(lower, gram[:, :size])
+    return gram - explained.mT @ explained
+
+
+def _symmetric(packed: Tensor) -> Tensor:
+    lower = unpack_lower(packed)
+    return lower + lower.tril(-1).mT
 
 
 def step(state: Learning, total: Arrays) -> Learning:
     """Return the state after the `total` of all the sites' `statistics`."""
     model, features, rows = state.model, state.following, float(total["rows"])
     link, (_, _, variances, noise) = model.link, model.weights
-    gram, whitener = unpack_lower(total["gram"]), features.whitener
+    whitener = features.whitener
     turn = torch.block_diag(whitener, whitener.new_ones(1, 1))
-    gram = turn.T @ (gram + gram.tril(-1).mT) @ turn
+    gram = turn.T @ _symmetric(total["gram"]) @ turn
     found = learn_weights(gram, features.groups, variances, noise, rows if link.has_noise else None)
-    weights = found._replace(mean=found.mean @ whitener.T, root=whitener @ found.root)
+    told = torch.linalg.eigh(found.root.mT @ gram[:, :-1, :-1] @ found.root)[1].flip(2)
+    weights = found._replace(mean=found.mean @ whitener.T, root=whitener @ found.root @ told)
     model = replace(model, features=features, weights=weights)
     if len(state.progress):
         groups = effect_groups(len(features.centre))
@@ -159,8 +227,9 @@ def step(state: Learning, total: Arrays) -> Learning:
     if isinstance(link, Warp) and "errors" in total:
         model = _with_best_warp(model, link, total)
     loss = model.weights.noise[:1] if link.has_noise else total["loss"][None] / rows
-    following = _turned(model, int(state.num_points))
-    return Learning(model, following, state.num_points, torch.cat([state.progress, loss]))
+    following = _turned(model, int(state.num_points)) if state.num_points else model.features
+    progress = torch.cat([state.progress, loss])
+    return replace(state, model=model, following=following, progress=progress)
 
 
 def learn(state: Learning, sites: Sequence[Rows]) -> SharedGP:
@@ -176,8 +245,8 @@ def learn(state: Learning, sites: Sequence[Rows]) -> SharedGP:
 
 def _surveyed(model: SharedGP, total: Arrays) -> SharedGP:
     """Take the inputs' mean and covariance from the first sums."""
-    moments = unpack_lower(total["inputs"]) / total["rows"]
-    centre, moments = moments[1:, 0], moments[1:, 1:] + moments[1:, 1:].tril(-1).T
+    moments = _symmetric(total["inputs"]) / total["rows"]
+    centre, moments = moments[1:, 0], moments[1:, 1:]
     eye = model.features.metric
     scatter = cholesky(moments - centre.outer(centre) + 1e-6 * eye)
     mean, root = (part.clone() for part in model.weights[:2])

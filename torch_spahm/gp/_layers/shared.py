@@ -1,5 +1,6 @@
 """The layer that all the sites share, and the effects by which they differ from it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -30,12 +31,16 @@ class Rows(NamedTuple):
     def first(self, count: int) -> "Rows":
         return Rows(self.x[:count], self.y[:count])
 
+    def chunks(self) -> Iterator["Rows"]:
+        return map(Rows, self.x.split(CHUNK), self.y.split(CHUNK))
+
 
 @dataclass(frozen=True, eq=False)
 class SharedGP:
     """T latent functions on one set of features.
 
     Attributes:
+        weights: Of the features. The root's first columns are what the rows have told most about.
         spread: (T, D + 2) the variances among sites of their level, their slopes, and their gain,
             which multiplies the shared function.
         scatter: (D, D) a root of the inputs' covariance.
@@ -99,8 +104,10 @@ def effect_groups(width: int) -> Groups:
 
 def gram_of(design: Tensor, weights: Tensor, working: Tensor) -> Tensor:
     """Weigh rows, (..., N, K), with the working targets, (T, N), last: (T, K + 1, K + 1)."""
-    rows = torch.cat([design.expand(len(working), -1, -1), working[..., None]], 2)
-    return rows.mT @ (rows * weights[..., None])
+    weighted = design.mT * weights[:, None]
+    cross, squares = times(weighted, working), (weights * working.square()).sum(1, keepdim=True)
+    top = torch.cat([(weighted @ design).expand(len(working), -1, -1), cross[..., None]], 2)
+    return torch.cat([top, torch.cat([cross, squares], 1)[:, None]], 1)
 
 
 def fit_effects(
