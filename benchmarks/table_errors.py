@@ -53,12 +53,18 @@ def control(kind: str, x: np.ndarray, y: np.ndarray, new: np.ndarray, has_classe
     rarer = min(y.sum(), (1 - y).sum()) if has_classes else len(y)
     if rarer < 3:  # too few to tune on
         return (y.sum() + 0.5) / (len(y) + 1) if has_classes else y.mean()
-    options = {"max_iter": 500, "early_stopping": bool(rarer >= 3 and len(y) >= 20), "random_state": 0}
+    options = {
+        "max_iter": 500,
+        "early_stopping": bool(rarer >= 3 and len(y) >= 20),
+        "random_state": 0,
+    }
     if not has_classes:
         line = make_pipeline(StandardScaler(), linear_model.RidgeCV(np.logspace(-3, 4, 15)))
         trees = ensemble.HistGradientBoostingRegressor(**options)
         return (line if kind == "line" else trees).fit(x, y).predict(new)
-    tuned = linear_model.LogisticRegressionCV(cv=min(rarer, 5), scoring="neg_log_loss", max_iter=500)
+    tuned = linear_model.LogisticRegressionCV(
+        cv=min(rarer, 5), scoring="neg_log_loss", max_iter=500
+    )
     line = make_pipeline(StandardScaler(), tuned)
     trees = ensemble.HistGradientBoostingClassifier(**options)
     return (line if kind == "line" else trees).fit(x, y).predict_proba(new)[:, 1]

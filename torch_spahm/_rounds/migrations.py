@@ -31,6 +31,8 @@ def fields_from_version_2(fields: dict[str, Any]) -> dict[str, Any]:
 def progress_from_version_2(state: Mapping[str, Tensor], fields: Any) -> dict[str, Tensor]:
     """Count each stage's passes. Until version 3, each built-in kind marked them in its own way."""
     steps = fields["settings"].get("learning_steps")
+    # A table's target now has another model, whose rounds start again with the columns.
+    is_surveyed = "table/encoding" in state and fields["settings"].get("target") is None
     done = {
         MATCH: "atoms" in state,
         # GPs
@@ -38,12 +40,12 @@ def progress_from_version_2(state: Mapping[str, Tensor], fields: Any) -> dict[st
         "sums": "_rounds" in state and state["_rounds"] > 2 * (steps or 0),
         "scales": "_fine_rows" in state,
         "match/fine": "atoms/fine" in state,
-        "moments": "scale" in state or "table/encoding" in state,
+        "moments": "scale" in state or is_surveyed,
         # Mixtures, topics and tables
         "statistics": len(state.get("scores", ())),
         "vocabulary": "vocabulary" in state,
         "counts": state.get("_refined", 0),
-        "columns": "table/encoding" in state,
+        "columns": is_surveyed,
         "holdout": "table/scored" in state,
     }
     if "_done" in state:  # networks

@@ -1,11 +1,9 @@
 """`torch-spahm fit` and `torch-spahm predict`"""
 
 import csv
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
-from urllib.parse import quote
 
 from rich.progress import Progress
 from typer import Argument, Option
@@ -20,12 +18,17 @@ from torch_spahm.experiments._study import RESULTS_FILE, Repetition, run_study
 if TYPE_CHECKING:
     from torch_spahm.tables import Report
 
-_MODEL, _PLOT, _RECORDS = "model.safetensors", "sites.png", "records"
+_MODEL, _PLOT, _INPUTS = "model.safetensors", "sites.png", "inputs.png"
 _LEGEND = {
     "local": "local: each site alone",
-    "pooled": "pooled: the same model on all the rows in one place",
-    "trees": "linear, trees: a linear model and boosted trees on those rows",
+    "fused": "fused: the shared model",
+    "personal": "personal: that, with the site's own file",
+    "pooled": "pooled: the shared model from all the rows in one place",
+    "trees": "linear, trees: a line and boosted trees on those rows",
 }
+Sheet = Annotated[
+    str | None, Option(metavar="NAME", help="A workbook's sheet. By default, by its columns.")
+]
 
 
 def fit(
@@ -43,6 +46,12 @@ def fit(
         str | None, Option(metavar="A,B", help="The columns to learn from. By default all.")
     ] = None,
     ignore: Annotated[str | None, Option(metavar="A,B", help="Columns to leave out.")] = None,
+    categorical: Annotated[
+        str | None, Option(metavar="A,B", help="Columns whose numbers are codes.")
+    ] = None,
+    missing: Annotated[
+        str | None, Option(metavar="V,COLUMN=V", help="Values that stand for a blank.")
+    ] = None,
     task: Annotated[
         Literal["regression", "classification"] | None,
         Option(case_sensitive=False, help="By default the target's values decide."),
@@ -58,56 +67,58 @@ def fit(
         str | None, Option(metavar="COLUMN", help="Hold out whole groups, such as patients.")
     ] = None,
     max_inducing: Annotated[
-        int, Option(min=1, max=1000, metavar="N", help="The most inducing points in any GP.")
-    ] = 100,
-    fine: Annotated[
-        bool,
-        Option("--fine", help="Add the fine layer to a regression. Sites send averages of 3 rows."),
-    ] = False,
+        int, Option(min=1, max=1000, metavar="N", help="The most points of the kernel.")
+    ] = 300,
     engine: Engine = "embedded",
     date_order: DateOrder = None,
     decimal: Decimal = None,
+    sheet: Sheet = None,
     seed: Annotated[
         int, Option(min=0, max=2**31 - 1, metavar="N", help="Seeds the split and the training.")
     ] = 0,
     out: Annotated[
-        Path, Option(metavar="DIR", help="The folder for the model, results.json and the plot.")
+        Path, Option(metavar="DIR", help="The folder for the models, results.json and plots.")
     ] = Path("results/fit"),
 ) -> None:
     """Fit one federated model to your sites' tables, and see whether federating helps."""
-    _check_inputs(files, [out / name for name in (_MODEL, _PLOT, RESULTS_FILE)])
+    files, out = [file.expanduser() for file in files], out.expanduser()
+    _check_inputs(files, [out / name for name in (_MODEL, _PLOT, _INPUTS, RESULTS_FILE)])
     options: dict[str, Any] = {
         "target": target,
         "site_column": site_column,
         "features": _names(features) or None,
         "ignore": _names(ignore),
+        "categorical": _names(categorical),
+        "missing": _names(missing),
         "task": task,
         "holdout": holdout,
         "time_column": time_column,
         "group_column": group_column,
         "max_inducing": max_inducing,
-        "fine": fine,
         "engine": engine,
         "date_order": date_order,
         "decimal": decimal,
+        "sheet": sheet,
     }
     reports = []
 
     def run_once(seed: int) -> Repetition:
         from torch_spahm import tables
+        from torch_spahm.tables._site_files import file_name
 
         reports.append(report := tables.fit(files, seed=seed, progress=progress, **options))
-        report.model.save(out / _MODEL)
+        report.save(out)
         for site, text in report.records.items():
-            with atomic_path(out / _RECORDS / f"{quote(site, safe=' ')[:200]}.txt") as scratch:
+            with atomic_path(out / "records" / file_name(site, ".txt")) as scratch:
                 scratch.write_text(text, encoding="utf-8")
         details: dict[str, Any] = {"task": report.model.task, "features": report.model.features}
         details |= {"notes": report.notes, "verdict": report.verdict}
-        return Repetition(
-            {method: {report.metric: score} for method, score in report.scores.items()},
-            {**details, "sites": report.sites.to_dict("index")},
-            {_PLOT: report.plot} if report.scores else {},
-        )
+        details |= {"sites": report.sites.to_dict("index")}
+        details |= {"inputs": report.inputs.to_dict("records")}
+        plots = {_PLOT: report.plot} if report.scores else {}
+        plots |= {_INPUTS: report.plot_inputs} if target else {}
+        methods = {str(name): own.dropna().to_dict() for name, own in report.metrics.iterrows()}
+        return Repetition(methods, details, plots)
 
     with progress_bars() as progress:
         settings = {"files": files, **options}
@@ -117,24 +128,29 @@ def fit(
         )
     _print_report(reports[0])
     say()
-    say(f"Wrote {', '.join(map(str, [out / _MODEL, out / _RECORDS, *summary.files]))}")
+    written = [out / _MODEL, *[out / "sites"] * bool(target), out / "records", *summary.files]
+    say(f"Wrote {', '.join(map(str, written))}")
 
 
 def predict(
-    model: Annotated[Path, Argument(help="The model.safetensors that fit wrote, or its folder.")],
+    model: Annotated[Path, Argument(help="The folder that fit wrote, or its model's file.")],
     file: Annotated[Path, Argument(help="The rows to predict: CSV, Parquet or Excel.")],
+    site: Annotated[
+        str | None, Option(metavar="NAME", help="The rows' site, if no column names it.")
+    ] = None,
     keep: Annotated[
         str | None, Option(metavar="A,B", help="Columns to copy beside the predictions.")
     ] = None,
     date_order: DateOrder = None,
     decimal: Decimal = None,
+    sheet: Sheet = None,
     out: Annotated[Path, Option(metavar="CSV", help="The file to write.")] = Path(
         "predictions.csv"
     ),
 ) -> None:
     """Predict a table's rows with a model that fit saved."""
-    model = model / _MODEL if model.is_dir() else model
-    _check_inputs([model, file], [out])
+    model, file, out = (path.expanduser() for path in (model, file, out))
+    _check_inputs([model / _MODEL if model.is_dir() else model, file], [out])
 
     from torch_spahm.datasets._names import require
     from torch_spahm.datasets._table import Spelling
@@ -144,11 +160,11 @@ def predict(
     fused, kept = FusedTable.load(model), _names(keep)
     with progress_bars() as progress:
         progress.add_task("Predicting", total=None)
-        table = fused._load(file, Spelling(date_order, decimal), kept)
+        table = fused._load(file, Spelling(date_order, decimal, sheet), kept)
         copied = {
             name: labels(table, require(name, table.cells.columns, table.name)) for name in kept
         }
-        found = fused._predict(table)
+        found = fused._predict(table, site)
         columns = [*map(list, copied.values()), *(each.tolist() for each in found.values())]
         write_csv(out, [*copied, *found], zip(*columns, strict=True))
     say(f"Wrote {len(table.cells):,} prediction(s) to {out}")
@@ -168,27 +184,14 @@ def _check_inputs(files: Sequence[Path], outputs: Iterable[Path]) -> None:
 
 
 def _print_report(report: "Report") -> None:
-    model, sites = report.model, report.sites
+    model = report.model
     goal = f"of {model.target}" if model.target else f"into {len(model.counts)} cluster(s)"
     say(f"{model.task.capitalize()} {goal}, from {', '.join(model.features)}.")
     for note in report.notes:
         say(note)
+    for title, cells in report._tables():
+        print_table(title, [*cells.columns], cells.to_numpy().tolist())
     if report.scores:
-        methods = list(sites.columns[2:])
-        # Four digits of the overall score, and as many decimals in every other cell.
-        decimals = max(0, 3 - math.floor(math.log10(abs(report.scores["fused"]) or 1)))
-        decimals = 3 if report.metric == "accuracy" else decimals
-        overall = [*sites.iloc[:, :2].sum(), *(report.scores.get(m, math.nan) for m in methods)]
-        rows = [
-            [
-                name,
-                f"{used:,}",
-                f"{held:,}",
-                *(f"{s:,.{decimals}f}" * (not math.isnan(s)) for s in scores),
-            ]
-            for name, used, held, *scores in [*sites.itertuples(), ("all sites", *overall)]
-        ]
-        print_table(report.heading, ["site", "rows", "held out", *methods], rows)
-        say("; ".join(text for method, text in _LEGEND.items() if method in methods) + ".")
+        say("; ".join(text for method, text in _LEGEND.items() if method in report.scores) + ".")
     say()
     say(report.verdict)

@@ -123,7 +123,10 @@ def load_table(
 def _without_lists(frame: pd.DataFrame, name: str, wanted: Iterable[str]) -> pd.DataFrame:
     """Drop the columns whose cells are lists or records, unless they were asked for."""
     is_nested = np.array(
-        [own.dtype.kind in "OV" and any(map(is_list_like, own.dropna()[:1])) for _, own in frame.items()],
+        [
+            own.dtype.kind in "OV" and any(map(is_list_like, own.dropna()[:1]))
+            for _, own in frame.items()
+        ],
         bool,
     )
     for column in map(str, frame.columns[is_nested]):

@@ -1,18 +1,20 @@
 """The server's settings, and its program."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from torch_spahm._rounds.stages import Step
-from torch_spahm.aggregation import Arrays, Program
+from torch_spahm.aggregation import Arrays, Program, Shared, Sum
+from torch_spahm.datasets._names import resolve
+from torch_spahm.mixtures import FusedMixture
+from torch_spahm.tables import _clusters
 from torch_spahm.tables._encoding import ENCODING, Encoding
+from torch_spahm.tables._layers import layers
 from torch_spahm.tables._records import pack, unpack
-from torch_spahm.tables._report import FINDINGS
-from torch_spahm.tables._scores import SCORES
+from torch_spahm.tables._scores import FINDINGS, add_scores, check_scores, summand
 from torch_spahm.tables._settings import SETTINGS, Settings
+from torch_spahm.tables._site import Site
 from torch_spahm.tables._survey import survey
-from torch_spahm.tables._tasks import TASKS, task_of
 
-MAX_INDUCING = 100
+MAX_INDUCING = 300
 
 
 class TableAggregator(Program):
@@ -25,19 +27,25 @@ class TableAggregator(Program):
         self,
         target: str | None = None,
         *,
+        site_column: str | None = None,
         features: Iterable[str] | None = None,
         ignore: Iterable[str] = (),
+        categorical: Iterable[str] = (),
+        missing: Iterable[str | float] = (),
         task: str | None = None,
         holdout: float = 0.2,
         time_column: str | None = None,
         group_column: str | None = None,
         max_inducing: int = MAX_INDUCING,
-        fine: bool = False,
         seed: int = 0,
     ) -> None:
+        if features is not None:  # the sites' effects take the place of their column
+            features = _names(features)
+            own = resolve(filter(None, [site_column]), features).values()
+            features = [name for name in features if name not in own]
         self.settings = Settings(
             target=None if target is None else str(target),
-            features=None if features is None else _names(features),
+            features=features,
             ignore=_names(ignore),
             task=task,
             holdout=holdout,
@@ -45,21 +53,15 @@ class TableAggregator(Program):
             group_column=group_column,
             max_inducing=max_inducing,
             seed=seed,
-            fine=bool(fine),
+            site_column=site_column,
+            missing=_names(missing),
+            categorical=_names(categorical),
         )
         vars(self).update(vars(self.settings))  # a checkpoint records attributes of these names
-        super().__init__([*survey(self.settings), SCORES], seed=seed)
-        self._fusing: dict[str, Sequence[Step]] = {
-            name: task_of(Encoding(name, [], None), max_inducing, seed, bool(fine))
-            .program()
-            ._program
-            for name in TASKS
-        }
-
-    @property
-    def num_rounds(self) -> int:
-        """The most rounds that any task takes."""
-        return super().num_rounds + max(Program(own).num_rounds for own in self._fusing.values())
+        fitting = (
+            [*_clusters.program(seed)._program, SCORES] if target is None else layers(self.settings)
+        )
+        super().__init__([*survey(self.settings), *fitting], seed=seed)
 
     def request(self, stage: str, state: Arrays) -> Arrays:
         asked = super().request(stage, {k: v for k, v in state.items() if k != FINDINGS})
@@ -69,16 +71,20 @@ class TableAggregator(Program):
             **{k: state[k] for k in {ENCODING} & {*state}},
         }
 
-    def _steps(self, state: Arrays) -> Sequence[Step]:
-        """The columns settle the task, and that the stages in which the sites' models are fused."""
-        *first, scores = self._program
-        fusing = self._fusing[unpack(state, ENCODING, Encoding).task] if ENCODING in state else []
-        return [*first, *fusing, scores]
-
     def _lasting(self, state: Arrays) -> Arrays:
         own = {name: state[name] for name in (ENCODING, FINDINGS) if name in state}
         return {**super()._lasting(state), **own}
 
 
-def _names(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else [str(name) for name in names]
+def _score_clusters(site: Site, shared: Shared) -> Arrays:
+    encoding, fused = unpack(shared, ENCODING, Encoding), FusedMixture.from_arrays(shared)
+    site.keep(scores := site.score_clusters(encoding, fused, site.clusters(shared)))
+    return summand(scores)
+
+
+SCORES = Sum("holdout", statistics=_score_clusters, check=check_scores, finish=add_scores)
+
+
+def _names(names: Iterable[object] | float) -> list[str]:
+    is_one = isinstance(names, str) or not isinstance(names, Iterable)
+    return [str(names)] if is_one else [str(name) for name in names]  # type: ignore[union-attr]

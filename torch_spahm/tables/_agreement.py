@@ -11,7 +11,7 @@ from torch_spahm.datasets._names import resolve
 from torch_spahm.datasets._numbers import INDEX_NAME
 from torch_spahm.errors import InputError
 from torch_spahm.tables._columns import label_key
-from torch_spahm.tables._encoding import Column, Encoding
+from torch_spahm.tables._encoding import Column, Encoding, TaskName
 from torch_spahm.tables._settings import Settings
 from torch_spahm.tables._summary import MIN_ROWS, Shown, Summary
 
@@ -29,6 +29,7 @@ class Listing:
     columns: dict[str, Shown]
     target: Shown | None
     min_rows: int
+    has_twin: bool = False  # another site of the same name
 
     def among(self, names: Sequence[str]) -> dict[str, Shown]:
         """Return the columns under the agreed names."""
@@ -50,11 +51,6 @@ def agree(sites: Sequence[Listing], total: Whole, settings: Settings) -> tuple[E
     if total.unlabelled:
         notes.append(f"Dropped {total.unlabelled:,} row(s) with no {settings.target!r}.")
     target = _target(sites, total.target, settings, notes) if total.target else None
-    if settings.fine and (target is None or target.levels):
-        raise InputError(
-            "--fine (fine= in Python) needs a regression, got "
-            f"{'classes' if target else 'no target'}. Leave it out."
-        )
     features, own = [], {site.site: site.among([*total.columns]) for site in sites}
     for name, whole in total.columns.items():
         held = {site: columns[name] for site, columns in own.items() if name in columns}
@@ -78,9 +74,10 @@ def agree(sites: Sequence[Listing], total: Whole, settings: Settings) -> tuple[E
             f"Expected at most {MOST_INPUTS} inputs, with one for each category, got {width:,}. "
             "Choose columns with --features (features= in Python)."
         )
-    if target is None:
-        return Encoding("clustering", features, None), notes
-    return Encoding("classification" if target.levels else "regression", features, target), notes
+    task: TaskName = "classification" if target and target.levels else "regression"
+    names_differ = not any(site.has_twin for site in sites)
+    about = rows, settings.site_column, names_differ, settings.missing
+    return Encoding(task if target else "clustering", features, target, *about), notes
 
 
 def _target(
@@ -119,7 +116,7 @@ def _target(
         if any(label_key(level) not in seen for level in classes):
             short.append(each.site)
     if short:
-        notes.append(f"{_listed(short)}: few or no training rows of some class.")
+        notes.append(f"{listed(short)}: few or no training rows of some class.")
     return Column(name, "category", levels=classes)
 
 
@@ -129,6 +126,8 @@ def _feature(name: str, whole: Summary, rows: int) -> Column:
     if days.count >= _MOSTLY * whole.filled > 0:
         span = math.sqrt(12 * days.variance)  # if the dates are spread evenly
         periods = [p for p in _YEAR_WEEK_DAY if span > p > whole.is_whole]
+        if 0 < days.mean < 1 and 0.5 < span < 1.5:  # clock times
+            periods = [1.0]
         return Column(name, "date", days.mean, days.variance**0.5, [], periods, marks)
     # Text that is mostly numbers is a few codes, such as 1, 2 and 3+, or has words for its blanks.
     is_codes = (
@@ -153,17 +152,17 @@ def _unusable(
 ) -> str:
     if not whole.filled:
         return "it is empty"
-    listed = sum(whole.levels.values())
+    named = sum(whole.levels.values())
     if column.kind == "category":
-        if 2 * listed < whole.filled:
+        if 2 * named < whole.filled:
             return "its text seldom repeats, like names or remarks"
-        if len(whole.levels) == 1 and listed == rows:
+        if len(whole.levels) == 1 and named == rows:
             return "it has one value"
     elif not (whole.days if column.kind == "date" else whole.numbers).varies:
-        return "it has one value" if whole.distinct == 1 or listed else "it has too few values"
-    if target is None and (column.levels or (listed == whole.filled and len(whole.levels) == 2)):
+        return "it has one value" if whole.distinct == 1 or named else "it has too few values"
+    if target is None and (column.levels or (named == whole.filled and len(whole.levels) == 2)):
         return "clusters are found among measurements, and it holds categories"
-    return f"clusters need it at every site, unlike {_listed(lacking)}" * bool(
+    return f"clusters need it at every site, unlike {listed(lacking)}" * bool(
         lacking and not target
     )
 
@@ -171,7 +170,7 @@ def _unusable(
 def _losses(
     column: Column, whole: Summary, rows: int, lacking: list[str], is_supervised: bool
 ) -> list[str]:
-    where = f" It is absent at {_listed(lacking)}." * bool(lacking)
+    where = f" It is absent at {listed(lacking)}." * bool(lacking)
     if column.levels:
         lost = rows - sum(whole.levels.values())
         note = f"{column.name!r} gets no category in {lost:,} blank or rare training row(s)."
@@ -200,5 +199,5 @@ def _in_order(label: str) -> tuple[float, str]:
     return (parse_number(label, ".") if is_number(label) else math.inf), label_key(label)
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:5])) + f" and {len(names) - 5} more" * (len(names) > 5)

@@ -1,6 +1,5 @@
 """Reading a site's columns as labels."""
 
-import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from torch_spahm.datasets._cells import is_number
-from torch_spahm.datasets._table import Spelling, Table, respelled
-from torch_spahm.errors import InputError
+from torch_spahm.datasets._table import Table, respelled
 
 _TRUTH = {"false": "0.0", "true": "1.0"}
 

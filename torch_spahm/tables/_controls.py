@@ -1,37 +1,79 @@
 """What the sites could have by pooling their rows: the same model, and two plain ones."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
+import torch
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.linear_model import LogisticRegressionCV, RidgeCV
 
 from torch_spahm._column_moments import Moments
-from torch_spahm.tables._site import Rows
-from torch_spahm.tables._tasks import Task
+from torch_spahm.gp._layers.own import Effects, at_new_site
+from torch_spahm.gp._layers.rounds import learn
+from torch_spahm.tables import _clusters
+from torch_spahm.tables._encoding import Encoding
+from torch_spahm.tables._metrics import Score, score
+from torch_spahm.tables._site import Rows, Site
+from torch_spahm.tables._supervised import begin, outputs, target_of
+
+_FOLDS = 3
 
 
-def score_controls(
-    task: Task, training: Sequence[Rows], held_out: Sequence[Rows]
-) -> dict[str, list[Moments]]:
-    """Return each control's losses at each site."""
-    pooled, held = (Rows(*map(np.concatenate, zip(*r, strict=True))) for r in (training, held_out))
-    task = replace(task, sites=len(training))
-    losses = {"pooled": task.losses(task.alone(task.train(*pooled), *pooled), *held)}
-    if task.encoding.task == "regression":
-        trees = HistGradientBoostingRegressor(
-            max_iter=500, early_stopping=len(pooled.x) >= 20, random_state=task.seed
+def score_controls(sites: Sequence[Site], encoding: Encoding) -> list[dict[str, Score]]:
+    """Return each site's scores by control. Those of a target are told each row's site."""
+    training, held_out = zip(*(site.rows(encoding) for site in sites), strict=True)
+    settings = sites[0].settings
+    if encoding.target is None:
+        x = np.concatenate([rows.x for rows in training])
+        own = _clusters.train(x, settings.seed, len(sites))
+        mixture = _clusters.alone(own, x, settings.seed)
+        return [{"pooled": Score(Moments.of(_clusters.losses(mixture, r.x)))} for r in held_out]
+    examples = [site.examples(encoding)[0] for site in sites]
+    model = learn(begin(encoding, settings, encoding.rows), [r for r in examples if len(r.x)])
+    plain = _plain(training, held_out, encoding, settings.seed)
+    scores = [dict[str, Score]() for _ in sites]
+    for at, (rows, (x, y)) in enumerate(zip(examples, held_out, strict=True)):
+        if len(x):
+            predict = Effects.fit(model, rows, "few").predict if len(rows.x) else at_new_site
+            found = {"pooled": outputs(model.link, predict(model, torch.from_numpy(x)))}
+            found |= {name: each[at] for name, each in plain.items()}
+            scores[at] = {name: score(each, y, encoding) for name, each in found.items()}
+    return scores
+
+
+def _plain(
+    training: Sequence[Rows], held_out: Sequence[Rows], encoding: Encoding, seed: int
+) -> dict[str, list[np.ndarray]]:
+    """Return the outputs of a penalised line and of boosted trees at each site."""
+    (x, y), (new, _) = (map(np.concatenate, zip(*r, strict=True)) for r in (training, held_out))
+    site, new_site = (
+        np.repeat(np.arange(len(each)), [len(rows.x) for rows in each])[:, None]
+        for each in (training, held_out)
+    )
+    classes = len(target_of(encoding).levels)
+    # Both set rows of every class aside, to tune on.
+    rarest = np.unique(y, return_counts=True)[1].min() if classes else len(y) // 2
+    options = {"max_iter": 500 if rarest >= 10 else 100, "early_stopping": bool(rarest >= 10)}
+    trees = (HistGradientBoostingClassifier if classes else HistGradientBoostingRegressor)(
+        **options, random_state=seed
+    )
+    line = RidgeCV(np.logspace(-2, 4, 7))
+    if classes:
+        everything = [(np.arange(len(y)),) * 2]
+        tuning = (
+            {"Cs": np.logspace(-2, 2, 5), "cv": _FOLDS}
+            if rarest >= _FOLDS
+            else {"Cs": [1.0], "cv": everything}
         )
-        for name, model in {"linear": RidgeCV(), "trees": trees}.items():
-            losses[name] = (model.fit(*pooled).predict(held.x) - held.y) ** 2
-    elif task.encoding.task == "classification":
-        # Its early stopping sets rows of every class aside.
-        may_stop = np.unique(pooled.y, return_counts=True)[1].min() >= 10
-        trees = HistGradientBoostingClassifier(
-            early_stopping=bool(may_stop), random_state=task.seed
-        )
-        for name, model in {"linear": LogisticRegression(max_iter=1000), "trees": trees}.items():
-            losses[name] = (model.fit(*pooled).predict(held.x) != held.y).astype(np.float64)
-    ends = np.cumsum([len(rows.x) for rows in held_out])[:-1]
-    return {name: [*map(Moments.of, np.split(own, ends))] for name, own in losses.items()}
+        line = LogisticRegressionCV(**tuning, scoring="neg_log_loss", max_iter=1000)
+    marks, found = np.eye(len(training), dtype=np.float32), {}
+    for name, model in {"linear": line, "trees": trees}.items():
+        model.fit(np.hstack([x, marks[site[:, 0]]]), y)
+        inputs = np.hstack([new, marks[new_site[:, 0]]])
+        guesses = np.zeros((len(new), classes or 1))
+        if classes:
+            guesses[:, model.classes_.astype(int)] = model.predict_proba(inputs)
+        else:
+            guesses[:, 0] = model.predict(inputs)
+        found[name] = np.split(guesses, np.cumsum([len(rows.x) for rows in held_out])[:-1])
+    return found

@@ -16,15 +16,16 @@ from torch_spahm.errors import InputError
 from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
 from torch_spahm.strategies._simulation import _progress_bars
 from torch_spahm.tables._aggregator import MAX_INDUCING, TableAggregator
+from torch_spahm.tables._agreement import listed
 from torch_spahm.tables._client import TableClient
 from torch_spahm.tables._controls import score_controls
-from torch_spahm.tables._encoding import ENCODING, Encoding
 from torch_spahm.tables._fused import FusedTable
 from torch_spahm.tables._records import from_json, unpack
-from torch_spahm.tables._report import FINDINGS, Findings, Report, SiteScores
+from torch_spahm.tables._report import Report
+from torch_spahm.tables._scores import FINDINGS, Findings, SiteScores
 from torch_spahm.tables._site import Site
+from torch_spahm.tables._site_files import read_site_files
 from torch_spahm.tables._sources import read_sites
-from torch_spahm.tables._tasks import task_of
 
 
 def fit(
@@ -34,20 +35,24 @@ def fit(
     site_column: str | None = None,
     features: Iterable[str] | None = None,
     ignore: Iterable[str] = (),
+    categorical: Iterable[str] = (),
+    missing: Iterable[str | float] = (),
     task: str | None = None,
     holdout: float = 0.2,
     time_column: str | None = None,
     group_column: str | None = None,
     max_inducing: int = MAX_INDUCING,
-    fine: bool = False,
     seed: int = 0,
     engine: Literal["embedded", "ray"] = "embedded",
     date_order: str | None = None,
     decimal: str | None = None,
+    sheet: str | None = None,
     policy: Policy | None = None,
     progress: bool | Progress = True,
 ) -> Report:
     """Federate the sites' tables through `SPAHMStrategy`, and score the result on held-out rows.
+
+    A target's model is then fitted to those rows too.
 
     Args:
         sites: Data frames or paths, one a site, in a list or by name; or one, with `site_column`.
@@ -55,40 +60,43 @@ def fit(
         site_column: The column that names each row's site.
         features: The columns to learn from. By default all that are of use.
         ignore: Columns to leave out.
+        categorical: Columns whose numbers are codes.
+        missing: What stands for a blank: values, or ``"COLUMN=VALUE"`` for one column.
         task: ``"regression"`` or ``"classification"``. By default the target's values decide.
         holdout: The share of rows to keep from training, for the scores.
         time_column: Hold out each site's latest rows by this column, and not random ones.
         group_column: Hold out whole groups by this column, such as patients.
-        max_inducing: The most inducing points in any GP.
-        fine: Add the fine layer to a regression. It finds structure at short range, but each site
-            sends averages of as few as three close rows, and the model keeps them.
-        seed: For the held-out rows and all training.
+        max_inducing: The most points of the shared GP's kernel.
+        seed: For the held-out rows, the clusters and the controls.
         engine: As for `simulate`.
         date_order: ``"dmy"``, ``"mdy"`` or ``"ymd"``, for dates that leave it open.
         decimal: ``"."`` or ``","``, for numbers that leave it open.
+        sheet: Of workbooks. By default the one with the target.
         policy: Every site's. By default `Policy()`, as in a deployment.
         progress: Whether to show bars on a terminal, or a running rich `Progress` to add them to.
 
     Raises:
         InputError: Naming the site or the column, and the cause.
     """
-    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     aggregator = TableAggregator(
         target,
+        site_column=site_column,
         features=features,
-        ignore=[*ignore, *filter(None, [site_column])],
+        ignore=ignore,
+        categorical=categorical,
+        missing=missing,
         task=task,
         holdout=holdout,
         time_column=time_column,
         group_column=group_column,
         max_inducing=max_inducing,
-        fine=fine,
         seed=seed,
     )
     settings, notes = aggregator.settings, list[str]()
     with _progress_bars(progress) as bars, TemporaryDirectory() as folder:
         with _step("Reading", bars):
-            tables = read_sites(sites, site_column, settings, Spelling(date_order, decimal), notes)
+            spelling = Spelling(date_order, decimal, sheet)
+            tables = read_sites(sites, site_column, settings, spelling, notes)
             everyone = [
                 Site(name, table, settings, checked(policy)) for name, table in tables.items()
             ]
@@ -96,38 +104,47 @@ def fit(
         files = {site: Path(folder, str(at)) for at, site in enumerate(everyone)}
         with _step(f"Federating {len(members)} sites", bars):
             records = {site: files[site].with_suffix(".txt") for site in members}
+            policies = {site: replace(site.policy, record=records[site]) for site in members}
             clients = [
-                TableClient(s, s.name, scores=files[s], policy=replace(s.policy, record=records[s]))
-                for s in members
+                TableClient(site, site.name, out=folder, scores=files[site], policy=policies[site])
+                for site in members
             ]
             result = _federate(aggregator, clients, engine, bars)
-        arrays = as_tensors(result)
-        encoding, findings = unpack(arrays, ENCODING, Encoding), unpack(arrays, FINDINGS, Findings)
-        training, held_out = zip(*(site.rows(encoding) for site in everyone), strict=True)
-        scores = [
-            from_json(file.read_bytes(), SiteScores) if file.exists() else site.scores(arrays, None)
-            for site, file in files.items()
-        ]
-        sent = {
-            site.name: file.read_text("utf-8") for site, file in records.items() if file.exists()
-        }
-        controls = None
-        if any(len(rows.x) for rows in held_out):
+        model, findings = (
+            FusedTable.from_arrays(result),
+            unpack(as_tensors(result), FINDINGS, Findings),
+        )
+        scores = [_scores(site, file, model) for site, file in files.items()]
+        sent = {site.name: file.read_text("utf-8") for site, file in records.items()}
+        personal = read_site_files(Path(folder), model.model)
+        if any(site.held_out for site in scores):
             with _step("Training on the pooled rows, to compare", bars):
-                used = [rows for rows, s in zip(training, everyone, strict=True) if s in members]
-                same = task_of(encoding, max_inducing, seed, fine)
-                controls = score_controls(same, used, held_out)
-    findings = Findings(notes + findings.notes, scores)
-    return Report(FusedTable.from_arrays(result), findings, controls, sent)
+                controls = score_controls(everyone, model._encoding)
+            for site, more in zip(scores, controls, strict=True):
+                site.methods.update(more)
+    return Report(model, Findings(notes + findings.notes, scores), personal, sent)
+
+
+def _scores(site: Site, file: Path, model: FusedTable) -> SiteScores:
+    """Read a site's scores, or work out those of one that had no part in the round of scores."""
+    if file.exists():
+        return from_json(file.read_bytes(), SiteScores)
+    if model.target is None:
+        return site.score_clusters(model._encoding, model.model, {})
+    return site.score_layers(model._encoding, model.model)
 
 
 def _members(everyone: Sequence[Site], notes: list[str]) -> list[Site]:
     members = [site for site in everyone if site.num_training]
-    if idle := [site.name for site in everyone if site not in members]:
-        notes.append(f"Left out of training, with no rows for it: {', '.join(idle)}.")
+    idle = [site for site in everyone if site not in members]
+    if empty := [site.name for site in idle if site.table.cells.empty]:
+        notes.append(f"Left out {listed(empty)}, with no row to learn from.")
+    if held := [site.name for site in idle if site.name not in empty]:
+        notes.append(f"Held out all of {listed(held)}, so the model takes each for a new site.")
     if len(members) < 2:
         raise InputError(f"Expected two sites to train, got {len(members)}. {notes[-1]}")
     for site in members:
+        site.keeps_model = False
         _ = site.summaries  # a column that cannot be read is raised here, and not in a round
     return members
 

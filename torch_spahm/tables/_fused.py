@@ -173,7 +173,9 @@ class FusedTable(Fused):
         found = {name: spelt.get(name) or spelt.get(label_key(name), "") for name in typed.unique()}
         if new := [name for name, own in found.items() if not own]:
             listed = ", ".join(map(repr, new[:5])) + ", ..." * (len(new) > 5)
-            message = f"{table.name}: the model has not seen {listed}, so takes each for a new site."
+            message = (
+                f"{table.name}: the model has not seen {listed}, so takes each for a new site."
+            )
             warnings.warn(message, stacklevel=4)
         return pd.Categorical([found[name] for name in typed])
 

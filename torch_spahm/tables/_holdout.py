@@ -9,12 +9,12 @@ import hashlib
 import numpy as np
 
 from torch_spahm.aggregation import Policy
-from torch_spahm.datasets._frames import amounts
 from torch_spahm.datasets._names import require
-from torch_spahm.datasets._table import Table
+from torch_spahm.datasets._table import Table, amounts
 from torch_spahm.errors import InputError
-from torch_spahm.tables._columns import days, label_key, labels, looks_like_dates
+from torch_spahm.tables._columns import label_key, labels
 from torch_spahm.tables._settings import Settings
+from torch_spahm.tables._times import days, looks_like_dates
 
 _TURN = (5**0.5 - 1) / 2  # by which a seed shifts the lots, so that seeds' sets overlap least
 

@@ -62,7 +62,9 @@ def influence(model: SharedGP, encoding: Encoding) -> tuple[pd.DataFrame, list[C
             for at in sweep.listed:
                 change = " to ".join(_shown(sweep.ticks[each]) for each in (sweep.base, at))
                 rows.append((name, change, *band[:, at], spread))
-    table = pd.DataFrame(rows, columns=["input", "change", "effect", "lower", "upper", "importance"])
+    table = pd.DataFrame(
+        rows, columns=["input", "change", "effect", "lower", "upper", "importance"]
+    )
     table = table.sort_values("importance", ascending=False, kind="stable", ignore_index=True)
     return table, [curve for _, curve in sorted(curves, key=lambda each: -each[0])]
 
@@ -76,7 +78,10 @@ def _sweeps(encoding: Encoding, centre: np.ndarray) -> Iterator[_Sweep]:
             ticks, others = np.array(column.levels), [*range(1, len(own))]
             yield _Sweep(column.name, own, np.eye(len(own)), ticks, centre[own], 0, others)
         elif column.levels:
-            ticks, share = np.array(["other", *column.levels]), np.append(1 - centre[own], centre[own])
+            ticks, share = (
+                np.array(["other", *column.levels]),
+                np.append(1 - centre[own], centre[own]),
+            )
             yield _Sweep(column.name, own, np.array([[0.0], [1.0]]), ticks, share, 0, [1])
         elif column.is_flag:
             settings = (np.array([[0.0], [1.0]]) - column.mean) / column.scale
@@ -98,8 +103,14 @@ def _along(column: Column, own: np.ndarray) -> Iterator[_Sweep]:
         # Day 4 after 1970 was a Monday.
         ticks = np.arange(7.0) if period == 7 else np.arange(12) * period / 12
         angles = 2 * np.pi * (ticks + 4 * (period == 7)) / period
-        name, pair = f"{column.name}, within the {_CYCLES[int(period)]}", own[[1 + at, 1 + len(column.periods) + at]]
-        labels = {7: "Mon Tue Wed Thu Fri Sat Sun", 365: "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec"}
+        name, pair = (
+            f"{column.name}, within the {_CYCLES[int(period)]}",
+            own[[1 + at, 1 + len(column.periods) + at]],
+        )
+        labels = {
+            7: "Mon Tue Wed Thu Fri Sat Sun",
+            365: "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec",
+        }
         shown = np.array(labels[int(period)].split()) if period > 1 else 24 * ticks
         settings = np.column_stack([np.sin(angles), np.cos(angles)])
         yield _Sweep(name, pair, settings, shown, np.ones(len(ticks)), 0, [6])

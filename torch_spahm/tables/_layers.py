@@ -96,6 +96,8 @@ def layers(settings: Settings) -> list[Step]:
 
 def _statistics(site: Site, shared: Shared) -> Arrays:
     training, held = site.examples(unpack(shared, ENCODING, Encoding))
+    if not len(training.x):
+        raise InputError(f"{site.name}: expected rows with a usable target, got none.")
     learned = training.first(LEARNING_ROWS)
     later = torch.tensor(len(training.x) + len(held.x) - len(learned.x))
     return rounds.statistics(Learning.read(shared), learned) | {"later": later}
@@ -109,7 +111,7 @@ def _rest(site: Site, shared: Shared) -> Arrays:
     """Score the held-out rows, and then add them, and any others that are unread, to the model."""
     state, encoding = Learning.read(shared), unpack(shared, ENCODING, Encoding)
     site.keep(scores := site.score_layers(encoding, state.model))
-    rows, count = site.every_example(encoding), min(len(site.examples(encoding)[0].x), LEARNING_ROWS)
+    rows, count = _every_row(site, encoding), min(scores.rows, LEARNING_ROWS)
     later = Rows(rows.x[count:], rows.y[count:])
     gram = rounds.later_statistics(state, rows.first(count), later, int(shared[_SIZE]))
     return {"gram": gram, **summand(scores)}
@@ -124,15 +126,19 @@ def _check_rest(shared: Arrays, sums: Arrays) -> None:
 def _own_layers(site: Site, shared: Shared) -> Arrays:
     """Keep the site's layers in its folder, and send what the policy allows of its effects."""
     model, encoding = SharedGP.read(shared), unpack(shared, ENCODING, Encoding)
-    rows = site.every_example(encoding)
-    effects = site.shown_effects(model, rows, site.count_people(encoding, with_held=True))
+    rows = _every_row(site, encoding)
+    effects = site.shown_effects(model, rows, True) if encoding.names_differ else None
     if site.out is not None and len(rows.x):
         write_site(site.out, site.name, Personal.fit(model, rows), model)
         if site.keeps_model:
             FusedTable(encoding, model, [site.name]).save(site.out / MODEL)
-    if effects is None:
+    if effects is None and encoding.names_differ:
         shared.changes.append("Withheld this site's effects, which would rest on too few rows.")
     return {_SITE: pack(Named(site.name)), **(tensors_of(effects) if effects else {})}
+
+
+def _every_row(site: Site, encoding: Encoding) -> Rows:
+    return Rows(*map(torch.cat, zip(*site.examples(encoding), strict=True)))
 
 
 def _check_effects(state: Arrays, reply: Arrays) -> None:

@@ -1,10 +1,12 @@
-"""One site's table: its summaries, its encoded rows, its own model and its scores."""
+"""One site's table: its summaries, its encoded rows, its own models and its scores."""
 
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from torch_spahm import aggregation
 from torch_spahm._atomic import PathLike, atomic_path
@@ -14,14 +16,20 @@ from torch_spahm.aggregation import Arrays, Policy, Shared
 from torch_spahm.datasets._names import require, resolve
 from torch_spahm.datasets._table import Table, is_filled
 from torch_spahm.errors import InputError
+from torch_spahm.gp._layers import shared as layered
+from torch_spahm.gp._layers.own import Effects, Personal, alone, at_new_site
+from torch_spahm.gp._layers.shared import SharedGP
+from torch_spahm.mixtures import FusedMixture
+from torch_spahm.tables import _clusters
 from torch_spahm.tables._columns import label_key, labels, take
 from torch_spahm.tables._encoding import ENCODING, Encoding
 from torch_spahm.tables._holdout import held_out
+from torch_spahm.tables._metrics import Score, losses_of, score
 from torch_spahm.tables._records import to_json, unpack
-from torch_spahm.tables._report import SiteScores
+from torch_spahm.tables._scores import SiteScores
 from torch_spahm.tables._settings import Settings
 from torch_spahm.tables._summary import MIN_ROWS, Own, summarize
-from torch_spahm.tables._tasks import Task, task_of
+from torch_spahm.tables._supervised import begin, outputs, shuffled
 
 _MODEL = "model/"
 
@@ -34,7 +42,11 @@ class Rows(NamedTuple):
 
 
 class Site:
-    """One table, split as the settings say."""
+    """One table, split as the settings say.
+
+    Attributes:
+        out: The folder for its own layers, and for the shared model too if it `keeps_model`.
+    """
 
     def __init__(
         self, name: str, table: Table, settings: Settings, policy: Policy | None = None
@@ -50,6 +62,8 @@ class Site:
         self.num_training = int((~self._is_held).sum())
         self._encoded: tuple[Encoding, Rows, Rows] | None = None
         self.scores_file: PathLike | None = None
+        self.out: Path | None = None
+        self.keeps_model = True
 
     @cached_property
     def summaries(self) -> tuple[dict[str, Own], Own | None]:
@@ -61,12 +75,14 @@ class Site:
         present = [
             name for name in table.cells.columns if name not in (self._target, self._own_groups)
         ]
-        unwanted = resolve([*settings.ignore, *filter(None, [settings.group_column])], present)
+        others = filter(None, [settings.group_column, settings.site_column])
+        unwanted = resolve([*settings.ignore, *others], present)
         names = [name for name in present if name not in unwanted.values()]
         if settings.features is not None:
             names = list(resolve(settings.features, present).values())
-        target = None if self._target is None else summarize(table, self._target, people)
-        return {name: summarize(table, name, people) for name in names}, target
+        kinds = dict.fromkeys(resolve(settings.categorical, names).values(), "category")
+        target = None if self._target is None else summarize(table, self._target, people, "target")
+        return {name: summarize(table, name, people, kinds.get(name)) for name in names}, target
 
     @property
     def _own_groups(self) -> str | None:
@@ -90,49 +106,73 @@ class Site:
             trains = ~self._is_held & ~np.isnan(y)
             # A class that no site trained on is still scored, as a miss.
             tests = self._is_held & (~np.isnan(y) | (encoding.task == "classification"))
-            self._trains = trains
+            self._trains, self._is_usable = trains, ~np.isnan(y)
             self._encoded = encoding, Rows(x[trains], y[trains]), Rows(x[tests], y[tests])
         return self._encoded[1:]
 
-    def model(self, shared: Shared) -> Arrays:
-        """Return this site's own model, which it trains once and keeps. A tiny site has none."""
-        if not any(name.startswith(_MODEL) for name in shared.memory):
-            task, training, _ = self._task(shared)
-            if not len(training.x):
-                raise InputError(f"{self.name}: expected rows with a usable target, got none.")
-            if len(training.x) < MIN_ROWS:
-                return {}
-            shared.memory |= {_MODEL + k: v for k, v in task.train(*training).items()}
-        return {k.removeprefix(_MODEL): v for k, v in shared.memory.items() if k.startswith(_MODEL)}
+    def examples(self, encoding: Encoding) -> tuple[layered.Rows, layered.Rows]:
+        """Return those of `rows` that have a target, in the order in which they are learned."""
+        training, held = self.rows(encoding)
+        return shuffled(*training), shuffled(*held)
+
+    def shown_effects(self, model: SharedGP, rows: layered.Rows, with_held: bool) -> Effects | None:
+        """Fit as many of its few effects as the policy lets it show."""
+        used = self._is_usable if with_held else self._trains
+        people = len(np.unique(self._people[used]))
+        room = self.policy._most_parameters(people)
+        if people < self.policy.min_rows or room < 1:
+            return None
+        return Effects.fit(model, rows, "few" if room >= 2 + model.link.has_noise else "level")
+
+    def score_layers(self, encoding: Encoding, model: SharedGP) -> SiteScores:
+        """Score the layers that the training rows give, alone and federated."""
+        rows, (x, y) = self.examples(encoding)[0], self.rows(encoding)[1]
+        if not len(x):
+            return SiteScores(self.name, len(rows.x))
+        inputs, effects = torch.from_numpy(x), self.shown_effects(model, rows, False)
+        shown = effects if encoding.names_differ else None
+        fused = outputs(model.link, (shown.predict if shown else at_new_site)(model, inputs))
+        found, gain = {"fused": fused, "personal": fused}, Moments()
+        if len(rows.x):
+            found["personal"] = outputs(
+                model.link, Personal.fit(model, rows).predict(model, inputs)
+            )
+            own, layers = alone(begin(encoding, self.settings, len(rows.x)), rows)
+            found["local"] = outputs(own.link, layers.predict(own, inputs))
+            before, after = (losses_of(found[name], y, encoding) for name in ("local", "personal"))
+            gain = Moments.of(before - after)
+        methods = {name: score(each, y, encoding) for name, each in found.items()}
+        return SiteScores(self.name, len(rows.x), methods, gain)
+
+    def clusters(self, shared: Shared) -> Arrays:
+        """Return this site's own clusters, which it finds once and keeps. A tiny site has none."""
+        x = self.rows(unpack(shared, ENCODING, Encoding))[0].x
+        if len(x) >= MIN_ROWS and not any(name.startswith(_MODEL) for name in shared.memory):
+            found = _clusters.train(x, self.settings.seed)
+            shared.memory |= {_MODEL + name: value for name, value in found.items()}
+        return layered.under(_MODEL, shared.memory)
 
     def client(self, shared: Shared) -> aggregation.Site:
-        """Return the client that answers for this site's own model."""
-        task, training, _ = self._task(shared)
-        if not (model := self.model(shared)):  # it joins the sums, and shows nothing
+        """Return the client that answers for this site's own clusters."""
+        x = self.rows(unpack(shared, ENCODING, Encoding))[0].x
+        if not (model := self.clusters(shared)):  # it joins the sums, and shows nothing
             shared.policy = replace(shared.policy, min_rows=max(shared.policy.min_rows, MIN_ROWS))
-        return task.client(model, *training, self._people[self._trains])
+        return _clusters.client(model, x, self.settings.seed, self._people[self._trains])
+
+    def score_clusters(self, encoding: Encoding, fused: FusedMixture, own: Arrays) -> SiteScores:
+        (training, _), (x, _) = self.rows(encoding)
+        losses = {"fused": _clusters.losses(fused, x)}
+        if len(x) and own:
+            local = _clusters.alone(own, training, self.settings.seed)
+            losses["local"] = _clusters.losses(local, x)
+        gain = Moments.of(losses.get("local", np.nan) - losses["fused"])
+        methods = {name: Score(Moments.of(each)) for name, each in losses.items()}
+        return SiteScores(self.name, len(training), methods, gain)
 
     def keep(self, scores: SiteScores) -> None:
         if self.scores_file is not None:
             with atomic_path(self.scores_file) as scratch:
                 scratch.write_bytes(to_json(scores))
-
-    def _task(self, shared: Arrays) -> tuple[Task, Rows, Rows]:
-        encoding, settings = unpack(shared, ENCODING, Encoding), self.settings
-        task = task_of(encoding, settings.max_inducing, settings.seed, settings.fine)
-        return task, *self.rows(encoding)
-
-    def scores(self, result: Arrays, own_model: Arrays | None) -> SiteScores:
-        """Score the fused model and, if it has one, this site's own."""
-        task, training, held = self._task(result)
-        fused = local = np.full(len(held.x), np.nan)
-        if len(held.x):
-            fused = task.losses(task.fused.from_arrays(result), *held)
-        if len(held.x) and own_model:
-            local = task.losses(task.alone(own_model, *training), *held)
-        return SiteScores(
-            self.name, len(training.x), *map(Moments.of, (local, fused, local - fused))
-        )
 
 
 def _offered(table: Table, settings: Settings, policy: Policy) -> Table:

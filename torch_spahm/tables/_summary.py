@@ -8,10 +8,10 @@ import pandas as pd
 
 from torch_spahm._column_moments import LARGEST, Moments
 from torch_spahm._rounds.policy import count_people
-from torch_spahm.datasets._frames import amounts
-from torch_spahm.datasets._table import Table
+from torch_spahm.datasets._table import Table, amounts
 from torch_spahm.errors import InputError
-from torch_spahm.tables._columns import days, label_key, labels, looks_like_dates
+from torch_spahm.tables._columns import label_key, labels
+from torch_spahm.tables._times import days, looks_like_dates
 
 MIN_ROWS = 3
 """The fewest rows that a site trains a model of its own on."""
@@ -104,13 +104,13 @@ class Own:
 BLANK = Own(Summary(0, 0, Moments(), Moments(), Moments(), True, {}), {}, 0, 0)
 
 
-def summarize(table: Table, column: str, people: np.ndarray) -> Own:
-    """`people`, (N,), says whose each row is."""
+def summarize(table: Table, column: str, people: np.ndarray, kind: str | None = None) -> Own:
+    """`people`, (N,), says whose each row is. A `kind` is "target" or "category"."""
     cells = table.cells[column]
     counts = cells[cells != ""].value_counts(sort=False)
     counts = counts[counts > 0]
-    is_dates = looks_like_dates(table, column)
-    numbers = np.zeros(0) if is_dates else amounts(table, column)
+    is_dates = not kind and looks_like_dates(table, column)
+    numbers = np.zeros(0) if is_dates or kind == "category" else amounts(table, column)
     dates = days(table, column) if is_dates else np.zeros(0)
     if (np.abs(numbers) > LARGEST).any():
         raise InputError(f"{table.name}: expected no number beyond ±{LARGEST} in {column!r}.")

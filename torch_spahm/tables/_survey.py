@@ -22,7 +22,7 @@ from torch_spahm.tables._agreement import MOST_CLASSES, Listing, Whole, agree
 from torch_spahm.tables._columns import label_key
 from torch_spahm.tables._encoding import ENCODING
 from torch_spahm.tables._records import pack, unpack
-from torch_spahm.tables._report import FINDINGS, Findings
+from torch_spahm.tables._scores import FINDINGS, Findings
 from torch_spahm.tables._settings import Settings
 from torch_spahm.tables._site import Site
 from torch_spahm.tables._summary import BLANK, MOST_LEVELS, Own, Shown, Summary
@@ -88,6 +88,11 @@ def survey(settings: Settings) -> list[Step]:
 
     def combine(state: Arrays, replies: Sequence[Arrays]) -> Aggregate:
         sites = sorted((unpack(r, _LISTING, Listing) for r in replies), key=lambda s: s.site)
+        counts, seen = Counter(own.site for own in sites), Counter[str]()
+        for at, own in enumerate(sites):
+            if counts[own.site] > 1:
+                seen[own.site] += 1
+                sites[at] = replace(own, site=f"{own.site} ({seen[own.site]})", has_twin=True)
         return Aggregate({_LISTINGS: pack(Listings(sites))})
 
     def request(state: Arrays) -> Arrays:
@@ -123,7 +128,7 @@ def survey(settings: Settings) -> list[Step]:
     return [
         Match(_LISTING, upload=_list, check=check, combine=combine),
         Sum("moments", request=request, statistics=_add, check=_check, finish=finish, salted=True),
-        Repeat([naming], 1, until=lambda state: ENCODING in state),
+        Repeat([naming], 1, until=lambda state: _TOTALS not in state),
     ]
 
 

@@ -15,6 +15,8 @@ def train(context: Context, shared: Shared) -> TableClient:
         config.get("client-id"),
         date_order=config.get("date-order"),
         decimal=config.get("decimal"),
+        sheet=config.get("sheet"),
+        out=config.get("out"),
         scores=config.get("scores"),
     )
 

@@ -21,12 +21,13 @@ def main(grid: Grid, context: Context) -> None:
         str(config["target"]) or None,
         features=names(config["features"]) or None,
         ignore=names(config["ignore"]),
+        categorical=names(config["categorical"]),
+        missing=names(config["missing"]),
         task=str(config["task"]) or None,
         holdout=float(config["holdout"]),
         time_column=str(config["time-column"]) or None,
         group_column=str(config["group-column"]) or None,
         max_inducing=int(config["max-inducing"]),
-        fine=bool(config["fine"]),
         seed=int(config["seed"]),
     )
     strategy = SPAHMStrategy(
@@ -37,10 +38,12 @@ def main(grid: Grid, context: Context) -> None:
     )
     result = strategy.start(grid, ArrayRecord(), num_rounds=aggregator.num_rounds)
     report = Report.from_arrays(result.arrays)
-    report.model.save(folder / "model.safetensors")
+    report.save(folder)
     (folder / "report.txt").write_text(f"{report}\n", encoding="utf-8")
     if report.scores:
         report.plot().savefig(folder / "sites.png")
+    if report.model.target:
+        report.plot_inputs().savefig(folder / "inputs.png")
     print(report)
 
 

@@ -32,7 +32,14 @@ from torch_spahm.gp._layers.shared import (
     under,
 )
 from torch_spahm.gp._layers.weights import Weights, learn_weights, posterior, updated
-from torch_spahm.gp._maths.linalg import cholesky, pack_lower, packed_size, solve_lower, times, unpack_lower
+from torch_spahm.gp._maths.linalg import (
+    cholesky,
+    pack_lower,
+    packed_size,
+    solve_lower,
+    times,
+    unpack_lower,
+)
 from torch_spahm.gp._maths.posterior import CHUNK
 
 MOST_ROUNDS = {Warp: 4, Classes: 8}

@@ -18,8 +18,8 @@ from torch_spahm.gp._layers.shared import Rows, built, tensors_of
 from torch_spahm.gp._maths.fine_layer import FineLayer, each_row, join
 from torch_spahm.gp._maths.fine_scales import agree, kernel_of, learn_scales
 from torch_spahm.gp._maths.linalg import cholesky, solve_lower
-from torch_spahm.gp._messages import on_device
 from torch_spahm.gp._maths.posterior import CHUNK
+from torch_spahm.gp._messages import on_device
 from torch_spahm.gp._result.fused import FusedGP, Predictor, write_fused
 from torch_spahm.gp._rows import as_rows
 
