@@ -3,7 +3,7 @@
     python benchmarks/table_errors.py FOLDER [TABLE ...] [--seed N] [--cache DIR]
 
 A fifth of each site's rows is set aside first, the latest where there is a time. The controls are
-boosted trees and a penalised line, at each site alone and on the pooled rows with the site as input.
+boosted trees and a penalised line, at each site alone and on the pooled rows and their sites.
 """
 
 import argparse

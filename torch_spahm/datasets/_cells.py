@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -86,6 +87,7 @@ def _chosen(cell: str, readings: dict[str, float], decimal: str | None) -> float
     return readings[decimal or "."]
 
 
+@lru_cache(1 << 14)  # the sites of one file each read all its spellings
 def _readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that fits it."""
     if _PLAIN.fullmatch(cell):  # most cells, and several times quicker

@@ -48,7 +48,9 @@ def plot_inputs(curves: Sequence[Curve], ylabel: str, is_ratio: bool) -> Figure:
         axes.remove()
     if is_ratio:
         panels[0].set_yscale("log", base=2)
-        panels[0].yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
+        panels[0].yaxis.set_major_formatter(
+            FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:.2g}")
+        )
         panels[0].yaxis.set_minor_formatter(NullFormatter())
     figure.supylabel(ylabel, parse_math=False, fontsize=10)
     figure.suptitle("The strongest inputs, with 95% intervals", fontsize=11)

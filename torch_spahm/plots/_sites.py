@@ -35,7 +35,7 @@ def plot_sites(
     shown = slice(None if len(labels) <= _MOST_NAMES else -1, None)
     left.set_yticks(rows[shown], labels[shown], parse_math=False, fontsize=9)
     left.set_ylim(rows[-1] + 0.7, -1.2 if len(names) == 1 else -0.7)
-    for axes, label in ((left, xlabel), (right, "Gain over staying alone, with 95% interval")):
+    for axes, label in ((left, xlabel), (right, "Gain over alone, with 95% interval")):
         axes.axhline(len(names) - 1.25, color="0.85", linewidth=0.8)
         axes.set_xlabel(label, parse_math=False, fontsize=9)
         axes.spines[["top", "right"]].set_visible(False)

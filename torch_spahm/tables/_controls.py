@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-from sklearn.linear_model import LogisticRegressionCV, RidgeCV
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.model_selection import GridSearchCV
 
 from torch_spahm._column_moments import Moments
 from torch_spahm.gp._layers.own import Effects, at_new_site
@@ -16,7 +17,7 @@ from torch_spahm.tables._metrics import Score, score
 from torch_spahm.tables._site import Rows, Site
 from torch_spahm.tables._supervised import begin, outputs, target_of
 
-_FOLDS = 3
+_FOLDS, _TUNING_ROWS = 3, 10_000
 
 
 def score_controls(sites: Sequence[Site], encoding: Encoding) -> list[dict[str, Score]]:
@@ -57,18 +58,11 @@ def _plain(
     trees = (HistGradientBoostingClassifier if classes else HistGradientBoostingRegressor)(
         **options, random_state=seed
     )
-    line = RidgeCV(np.logspace(-2, 4, 7))
-    if classes:
-        everything = [(np.arange(len(y)),) * 2]
-        tuning = (
-            {"Cs": np.logspace(-2, 2, 5), "cv": _FOLDS}
-            if rarest >= _FOLDS
-            else {"Cs": [1.0], "cv": everything}
-        )
-        line = LogisticRegressionCV(**tuning, scoring="neg_log_loss", max_iter=1000)
-    marks, found = np.eye(len(training), dtype=np.float32), {}
+    marks, found = np.eye(len(training)), {}
+    old = np.hstack([x, marks[site[:, 0]]])
+    line = _logistic(old, y, seed) if classes else RidgeCV(np.logspace(-2, 4, 7))
     for name, model in {"linear": line, "trees": trees}.items():
-        model.fit(np.hstack([x, marks[site[:, 0]]]), y)
+        model.fit(old, y)
         inputs = np.hstack([new, marks[new_site[:, 0]]])
         guesses = np.zeros((len(new), classes or 1))
         if classes:
@@ -77,3 +71,14 @@ def _plain(
             guesses[:, 0] = model.predict(inputs)
         found[name] = np.split(guesses, np.cumsum([len(rows.x) for rows in held_out])[:-1])
     return found
+
+
+def _logistic(x: np.ndarray, y: np.ndarray, seed: int) -> LogisticRegression:
+    """Choose the penalty by cross-validation on a sample, if each class is in every fold."""
+    line = LogisticRegression(max_iter=1000)
+    some = np.random.default_rng(seed).permutation(len(x))[:_TUNING_ROWS]
+    if np.unique(y[some], return_counts=True)[1].min() < _FOLDS:
+        return line
+    penalties = {"C": np.logspace(-2, 2, 5)}
+    search = GridSearchCV(line, penalties, scoring="neg_log_loss", cv=_FOLDS, refit=False)
+    return line.set_params(**search.fit(x[some], y[some]).best_params_)

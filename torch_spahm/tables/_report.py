@@ -78,7 +78,7 @@ class Report:
         }
         self.metrics = pd.DataFrame.from_dict(found, "index").rename_axis("method")
         self.scores: dict[str, float] = {name: own[self.metric] for name, own in found.items()}
-        self._overall = self._row(total, methods) | {k: math.nan for k in {*methods} - {*found}}
+        self._overall = self._row(total, methods) | dict.fromkeys({*methods} - {*found}, math.nan)
         self.gain = self._overall["gain"], self._overall["margin"]
         better, worse = findings.tally or tally(findings.sites)
         self.verdict = _verdict(total.gain, better, worse, total.held_out)

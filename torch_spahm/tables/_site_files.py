@@ -24,7 +24,9 @@ def file_name(site: str, suffix: str) -> str:
 
 def write_site(folder: Path, site: str, own: Personal, model: SharedGP) -> None:
     path = folder / SITES / file_name(site, ".safetensors")
-    write_tensors(path, _KIND, _VERSION, own.write(), {"site": site, "model": _mark(model)})
+    write_tensors(
+        path, _KIND, _VERSION, own.write(), {"site": site, "model": _mark(model)}, is_private=True
+    )
 
 
 def read_site_files(folder: Path, model: SharedGP) -> dict[str, Personal]:
