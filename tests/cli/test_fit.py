@@ -22,10 +22,11 @@ def test_fit_and_predict_keep_users_text_as_text(cli):
     assert "Dropped the column 'note': it has one value." in out
     methods = json.loads(Path("o/results.json").read_text())["methods"]
     assert all(methods[name]["accuracy"] > 0.8 for name in ("local", "fused", "pooled"))
-    assert Path("o/sites.png").read_bytes().startswith(b"\x89PNG")
+    assert methods["personal"]["auc"] > 0.9
+    assert all(Path(f"o/{n}.png").read_bytes().startswith(b"\x89PNG") for n in ("sites", "inputs"))
 
     Path("new.csv").write_text("note;colour;size\n@x;red;-2,5\n;blue;2,5\n")
-    assert cli("predict", "o/model.safetensors", "new.csv", "--keep", "note").status == 0
+    assert cli("predict", "o", "new.csv", "--keep", "note", "--site", "$[b]1").status == 0
     found = pd.read_csv("predictions.csv", dtype={"prediction": str}, keep_default_na=False)
     assert found.iloc[:, :2].to_numpy().tolist() == [["'@x", "007"], ["", "'=1+1"]]
     assert found["probability_=1+1"].round().tolist() == [0, 1]

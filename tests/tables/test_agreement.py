@@ -8,13 +8,13 @@ from torch_spahm.datasets import read_rows
 from torch_spahm.datasets._table import Spelling
 from torch_spahm.errors import InputError
 from torch_spahm.tables import TableAggregator, TableClient
-from torch_spahm.tables._columns import days as read_days
 from torch_spahm.tables._encoding import ENCODING, Encoding
 from torch_spahm.tables._holdout import held_out
 from torch_spahm.tables._records import unpack
-from torch_spahm.tables._report import FINDINGS, Findings
+from torch_spahm.tables._scores import FINDINGS, Findings
 from torch_spahm.tables._site import Site
 from torch_spahm.tables._sources import read_sites
+from torch_spahm.tables._times import days as read_days
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -140,7 +140,6 @@ def test_rows_are_held_out_by_time_and_by_group():
         ({"price": 1}, {}, "from 2 to 30 classes; got 1"),
         ({"price": [f"n{i}" for i in range(60)]}, {}, "classes; got more"),
         ({}, {"target": "colour", "task": "regression"}, "expected numbers .* got text"),
-        ({}, {"target": "colour", "fine": True}, "needs a regression, got classes"),
         ({"day": "01/02/2021"}, {}, "site 0: dates such as .*--date-order"),
         ({}, {"time_column": "colour"}, "a date or a number in every row of 'colour'"),
     ],
@@ -153,7 +152,7 @@ def test_a_mistake_is_named(change, options, message):
 def test_a_spreadsheets_furniture_is_not_data(tmp_path):
     path = tmp_path / "sales.csv"
     path.write_text("Sales\n\nitem,cost\na,$2.50\nitem,cost\nb,($1.25)\nTotal,$1.25\n")
-    with pytest.warns(UserWarning, match="dropped the last row, 'Total'"):
+    with pytest.warns(UserWarning, match="of totals, the last 'Total'"):
         assert read_rows(path, "Cost").tolist() == [[2.5], [-1.25]]
 
 

@@ -46,12 +46,17 @@ def test_the_apps_server_gives_what_fit_gives(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(APP)
     config = tomllib.loads((APP / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
     config |= {"target": "price", "max-inducing": 12, "min-nodes": 3, "output": str(tmp_path)}
-    frames = list(shops().values())
-    app = client_app(lambda c, _: tables.TableClient(frames[c.node_config["partition-id"]]))
+    frames = shops()
+    clients = [tables.TableClient(frame, name) for name, frame in frames.items()]
+    app = client_app(lambda context, _: clients[context.node_config["partition-id"]])
     simulate(importlib.import_module("tables_app.server_app").app, app, 3, run_config=config)
     expected = tables.fit(frames, "price", max_inducing=12)
-    found = tables.FusedTable.load(tmp_path / "model.safetensors").predict(frames[0])
-    np.testing.assert_allclose(found, expected.model.predict(frames[0]), atol=0.05)
+    found = tables.FusedTable.load(tmp_path / "model.safetensors").predict(
+        frames["east"], site="east"
+    )
+    np.testing.assert_allclose(
+        found, expected.model.predict(frames["east"], site="east"), atol=0.05
+    )
     assert expected.verdict in (tmp_path / "report.txt").read_text()
 
 

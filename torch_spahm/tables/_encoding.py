@@ -44,6 +44,11 @@ class Column:
         return len(self.levels) or 1 + 2 * len(self.periods) + self.marks_blanks
 
     @property
+    def is_calendar(self) -> bool:
+        """Whether its times are dates, as far as their size tells, and not clock times or spans."""
+        return self.kind == "date" and abs(self.mean) > 365
+
+    @property
     def is_flag(self) -> bool:
         """Whether its numbers have the mean and variance of 0s and 1s."""
         return self.kind == "number" and math.isclose(self.scale**2, self.mean * (1 - self.mean))

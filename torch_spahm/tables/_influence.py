@@ -96,7 +96,7 @@ def _along(column: Column, own: np.ndarray) -> Iterator[_Sweep]:
     ticks = column.mean + column.scale * grid
     if column.kind == "logarithm":
         ticks = np.exp(ticks)
-    if column.kind == "date" and abs(column.mean) > 365:  # and not a clock time or a duration
+    if column.is_calendar:
         ticks = np.datetime64("1970-01-01") + ticks.astype("timedelta64[D]")
     yield _Sweep(column.name, own[:1], grid[:, None], ticks, np.exp(-(_GRID**2) / 2), 3, [9])
     for at, period in enumerate(column.periods):

@@ -30,8 +30,8 @@ def begin(encoding: Encoding, settings: Settings, rows: int) -> Learning:
     for column in encoding.features:
         curves = 0 if column.levels or column.is_flag else column.width - column.marks_blanks
         is_curved += [at < curves for at in range(column.width)]
-        is_time = column.kind == "date" or (column.name in in_time and not column.levels)
-        edges += [LAST_DAY if is_time and not at else 1e9 for at in range(column.width)]
+        is_time = column.is_calendar or (column.name in in_time and not column.levels)
+        edges += [LAST_DAY if is_time and not at else math.inf for at in range(column.width)]
     link: Link = Warp.candidates(-target.mean / target.scale)
     if target.levels:
         link = Classes(torch.tensor(len(target.levels)))

@@ -86,7 +86,7 @@ class Learning:
         weights = Weights(blank[..., 0].clone(), blank, variances, noise)
         spread = effect_groups(len(is_curved)).usual.repeat(outputs, 1)
         model = SharedGP(link, features, weights, spread, features.metric)
-        points = min(room, math.ceil(most_points / thinning))
+        points = min(room, math.ceil(most_points / thinning)) * bool(edges.isinf().any())
         return cls(model, features, torch.tensor(points), torch.tensor(apart), noise[:0])
 
     @property
@@ -283,9 +283,12 @@ def _turned(model: SharedGP, num_points: int) -> Features:
         for output in model.mean(at):
             (slopes,) = torch.autograd.grad(output.sum(), at, retain_graph=True)
             outer += slopes.T @ slopes
-    is_first = not len(features.points)
+    # An input with edges is a time. No row has a later time in another season, say, so the kernel
+    # would guess wildly there, and is not shown it.
+    is_first, is_shown = not len(features.points), features.edges.isinf()
+    outer = outer * is_shown.outer(is_shown)
     values, vectors = torch.linalg.eigh(outer.diag().diag() if is_first else outer)
     floor = (_FIRST_FLOOR if is_first else _FLOOR) * values.mean()
-    metric = vectors * (values.clamp_min(0) + floor + 1e-30).sqrt()
+    metric = is_shown[:, None] * vectors * (values.clamp_min(0) + floor + 1e-30).sqrt()
     metric = metric * _RADIUS / (model.scatter.T @ metric).norm()
     return replace(features, metric=metric, points=x[:num_points].clone())
