@@ -22,6 +22,7 @@ from torch_spahm._rounds.stages import Record
 from torch_spahm.aggregation import Arrays, Shared, Sum
 from torch_spahm.errors import InputError
 from torch_spahm.gp._maths.factors import Factor, condition, merged
+from torch_spahm.gp._maths.hyperprior import Hyperprior, likeliest_noise
 from torch_spahm.gp._maths.metric import shortened
 from torch_spahm.gp._maths.points import enlarged
 from torch_spahm.gp._maths.posterior import Basis, Posterior
@@ -46,6 +47,9 @@ _GROW, _SHRINK = 1.2, 0.5
 # curvatures from 1 to 2 times those assumed, the fastest step is 2 / (1 + 2).
 _DAMPING = 2 / 3
 _HALVINGS = 8
+_GAIN = "_gain"
+_SETTLED = 2e-3  # nats a row, which is 0.2% of the RMSE
+_LEAST_ROWS = 500  # so that a gain of under one nat never counts
 
 
 @dataclass(frozen=True)
@@ -110,10 +114,20 @@ def refine(server: "GPAggregator") -> Sum:
         device = server.device or total["gram"].device
         asked, total = on_device(request(state), device), on_device(total, device)
         own, last = Refinement.read(state, device), Evidence.read(state, device)
-        return _finish(own, last, asked, server._prior_of(asked), total)
+        hyperprior = Hyperprior.find(state, device)
+        return _finish(own, last, asked, server._prior_of(asked), hyperprior, total)
 
     return Sum(
         REFINE, request=request, statistics=_statistics, features=_size, check=_check, finish=finish
+    )
+
+
+def has_settled(state: Arrays) -> bool:
+    """Whether the last step all but failed to raise the pooled bound. The survey's cannot tell."""
+    return (
+        _GAIN in state
+        and Refinement.read(state).refined.item() > 1
+        and float(state[_GAIN]) < _SETTLED
     )
 
 
@@ -169,7 +183,14 @@ def _check(asked: Arrays, statistics: Arrays) -> None:
             raise InputError("squared_error: expected a sum of at least 0")
 
 
-def _finish(own: Refinement, last: Factor, asked: Arrays, prior: Prior, total: Arrays) -> Arrays:
+def _finish(
+    own: Refinement,
+    last: Factor,
+    asked: Arrays,
+    prior: Prior,
+    hyperprior: Hyperprior | None,
+    total: Arrays,
+) -> Arrays:
     """Publish the posterior given the total, and take a step."""
     current, there = _read_request(asked, prior)
     basis, noise = current.basis, asked.get("noise")
@@ -178,17 +199,20 @@ def _finish(own: Refinement, last: Factor, asked: Arrays, prior: Prior, total: A
     if own.refined > 0:
         slope = total["gradient"] - _gradient(current, evidence)
     if noise is not None and total["num_rows"] > 0:  # one step of EM
-        weight = total["num_rows"] / total["squared_error"]
+        error = noise * total["squared_error"]
+        weight = noise / likeliest_noise(error, total["num_rows"], hyperprior)
         noise, evidence = noise / weight, evidence.weighted(weight)
     if noise is None and "known_noise" not in asked:
         own, evidence = _damp(own, current, evidence, last, asked["spare_points"])
 
     own = replace(own, refined=own.refined + 1)
-    own, moved = _step(own, basis, evidence, weight.mean() * slope)
-    following = fused = FusedGP(condition(moved, [evidence])[0], noise)
-    if own.refined > 1:  # the survey's sums suit the kernel learned from them better than the old
-        fused = FusedGP(condition(basis, [evidence])[0], noise)
-    state = _next_state(own, evidence, following, moved.prior)
+    own, moved = _step(own, basis, evidence, weight.mean() * slope, hyperprior)
+    (before, low), (after, high) = (condition(each, [evidence]) for each in (basis, moved))
+    # The survey's sums suit the kernel learned from them better than the old.
+    fused = FusedGP(before if own.refined > 1 else after, noise)
+    state = _next_state(own, evidence, FusedGP(after, noise), moved.prior)
+    gain = high - low + slope @ (moved.prior.hyperparameters - prior.hyperparameters)
+    state[_GAIN] = gain / total["num_rows"].clamp_min(_LEAST_ROWS) / weight.numel()
     return state | write_fused(fused) | final.begin(moved, noise is not None)
 
 
@@ -215,7 +239,7 @@ def _damp(
 
 
 def _step(
-    own: Refinement, basis: Basis, evidence: Factor, slope: Tensor
+    own: Refinement, basis: Basis, evidence: Factor, slope: Tensor, hyperprior: Hyperprior | None
 ) -> tuple[Refinement, Basis]:
     """Climb within a trust region, which narrows along each coordinate that turns back."""
     position, size = position_of(basis), len(basis.prior.hyperparameters)
@@ -225,7 +249,15 @@ def _step(
     slope = torch.cat([slope, torch.zeros_like(position[size:])])
     last = own.move if own.refined > 1 else None
     moved = ascend(
-        basis.prior, [position], [evidence], scale, box, slope, int(own.evaluations), last
+        basis.prior,
+        [position],
+        [evidence],
+        scale,
+        box,
+        slope,
+        int(own.evaluations),
+        hyperprior,
+        last,
     )
     move = position_of(moved) - position
     reach = own.reach * torch.where(move * own.move < 0, _SHRINK, _GROW)
