@@ -28,8 +28,8 @@ def sites(seed, link, sizes=(1, 4, 40, 75)):
 
 
 def begin(link, data, points=6):
-    edges, rows = torch.full((2,), math.inf).double(), sum(len(own.x) for own in data)
-    return Learning.begin(link, torch.tensor([True, False]), edges, rows, points, True)
+    is_time, rows = torch.zeros(2).bool(), sum(len(own.x) for own in data)
+    return Learning.begin(link, torch.tensor([True, False]), is_time, rows, points, True)
 
 
 def play(state, data):

@@ -75,8 +75,8 @@ def test_each_site_gets_its_own_level_and_a_new_one_a_wider_interval(tmp_path):
 
 def test_the_saved_model_has_seen_the_held_out_rows():
     frames = [shop(seed, 100).sort_values("size") for seed in range(2)]
-    report = tables.fit(frames, "price", time_column="size", holdout=0.5, max_inducing=4)
-    late = frames[0][50:]
+    report = tables.fit(frames, "price", time_column="size", holdout=0.3)
+    late = frames[0][70:]
     assert (
         rmse(report.model.predict(late, site="site 0"), late["price"]) < report.scores["fused"] / 2
     )

@@ -11,7 +11,7 @@ from torch_spahm.gp._layers.links import Warp
 from torch_spahm.gp._layers.shared import SharedGP
 from torch_spahm.plots._inputs import Curve
 from torch_spahm.tables._encoding import Column, Encoding
-from torch_spahm.tables._supervised import LAST_DAY, Z95, target_of
+from torch_spahm.tables._supervised import Z95, target_of
 
 _DRAWS = 128
 _GRID = np.linspace(-2, 2, 13)  # in standard deviations. The table compares -1 with 1
@@ -92,7 +92,7 @@ def _sweeps(encoding: Encoding, centre: np.ndarray) -> Iterator[_Sweep]:
 
 
 def _along(column: Column, own: np.ndarray) -> Iterator[_Sweep]:
-    grid = _GRID * (LAST_DAY / 2 if column.kind == "date" else 1)
+    grid = _GRID * (3**0.5 / 2 if column.kind == "date" else 1)  # where evenly spread times end
     ticks = column.mean + column.scale * grid
     if column.kind == "logarithm":
         ticks = np.exp(ticks)

@@ -1,6 +1,5 @@
 """Between a table's encoding and the layered model: its start, its predictions and its losses."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from torch_spahm.tables._encoding import Column, Encoding
 from torch_spahm.tables._settings import Settings
 
 Z95 = float(ndtri(0.975))
-LAST_DAY = math.sqrt(3)  # in standard deviations, where evenly spread times end
 _DRAWS = 256
 
 Predictions = dict[str, np.ndarray]
@@ -25,17 +23,17 @@ Predictions = dict[str, np.ndarray]
 
 def begin(encoding: Encoding, settings: Settings, rows: int) -> Learning:
     """Return the state from which a model of this many training `rows` is learned."""
-    target, is_curved, edges = target_of(encoding), list[bool](), list[float]()
+    target, is_curved, is_time = target_of(encoding), list[bool](), list[bool]()
     in_time = resolve(filter(None, [settings.time_column]), encoding.names).values()
     for column in encoding.features:
         curves = 0 if column.levels or column.is_flag else column.width - column.marks_blanks
         is_curved += [at < curves for at in range(column.width)]
-        is_time = column.is_calendar or (column.name in in_time and not column.levels)
-        edges += [LAST_DAY if is_time and not at else math.inf for at in range(column.width)]
+        runs_on = column.is_calendar or (column.name in in_time and not column.levels)
+        is_time += [runs_on and not at for at in range(column.width)]
     link: Link = Warp.candidates(-target.mean / target.scale)
     if target.levels:
         link = Classes(torch.tensor(len(target.levels)))
-    inputs = torch.tensor(is_curved), torch.tensor(edges, dtype=torch.float64)
+    inputs = torch.tensor(is_curved), torch.tensor(is_time)
     return Learning.begin(link, *inputs, rows, settings.max_inducing, encoding.names_differ)
 
 
@@ -57,7 +55,7 @@ def outputs(link: Link, latent: Latent) -> np.ndarray:
         return link.probabilities(latent.mean, latent.noise).numpy()
     mean, variance = latent.mean[0], (latent.variance + latent.noise)[0]
     bounds = (link.inverse(mean + z * variance.sqrt()).maximum(link.zero) for z in (-Z95, Z95))
-    return torch.stack([link.mean(mean, variance), *bounds], 1).numpy()
+    return torch.stack([link.mean(mean, latent.noise[0]), *bounds], 1).numpy()
 
 
 def outputs_of_version_1(model: FusedGP, target: Column, x: np.ndarray) -> np.ndarray:

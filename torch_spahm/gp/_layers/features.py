@@ -38,8 +38,6 @@ class Features:
         curved: (C,) the positions of the inputs that get a curve.
         knots: (K,) where a curve has its smooth steps. Independent weights on them make it a
             random walk, which can follow a threshold as well as a bend.
-        edges: (D,) how far from 0 the curves and the kernel follow each input. Where there were no
-            rows, their large weights would no longer cancel, so only the line goes on.
         metric: (D, D) takes inputs to where a Matérn-3/2 kernel has a lengthscale of 1.
         points: (M, D) the inducing points.
     """
@@ -47,23 +45,22 @@ class Features:
     centre: Tensor
     curved: Tensor
     knots: Tensor
-    edges: Tensor
     metric: Tensor
     points: Tensor
 
     @classmethod
-    def additive(cls, is_curved: Tensor, edges: Tensor, steps: int) -> "Features":
+    def additive(cls, is_curved: Tensor, steps: int) -> "Features":
         """Return features with no kernel, which need nothing to be known of the rows."""
         knots = torch.linspace(-_SPAN, _SPAN, 2 * steps + 1, dtype=torch.float64)[1::2].clone()
         eye = torch.eye(len(is_curved), dtype=torch.float64)
-        return cls(0 * eye[0], is_curved.nonzero()[:, 0], knots, edges, eye, eye[:0].clone())
+        return cls(0 * eye[0], is_curved.nonzero()[:, 0], knots, eye, eye[:0].clone())
 
     @classmethod
     def around(cls, x: Tensor, num_points: int) -> "Features":
         """Return features for rows at hand, in random order. Each point is amid several rows."""
         width, room = x.shape[1], len(x) // ROWS_A_WEIGHT
         steps = min(MOST_STEPS, min(room, MOST_CURVE_WEIGHTS) // width)
-        line = cls.additive(torch.ones(width).bool(), x.abs().amax(0), steps)
+        line = cls.additive(torch.ones(width).bool(), steps)
         distances = torch.cdist(x[: min(num_points, room)], x)
         nearest = distances.topk(min(ROWS_A_WEIGHT, len(x)), largest=False).indices
         return replace(line, metric=line.metric / width**0.5, points=x[nearest].mean(1))
@@ -73,8 +70,7 @@ class Features:
 
     def __call__(self, x: Tensor) -> Tensor:
         """(..., N, D) to (..., N, P)."""
-        inside = x.clamp(-self.edges, self.edges)[..., self.curved.long(), None]
-        steps = ((inside - self.knots) * (len(self.knots) / _SPAN)).tanh()
+        steps = ((x[..., self.curved.long(), None] - self.knots) * (len(self.knots) / _SPAN)).tanh()
         return torch.cat([self.line(x), steps.flatten(-2), self.kernel(x)], -1)
 
     def line(self, x: Tensor) -> Tensor:
@@ -83,8 +79,7 @@ class Features:
 
     def kernel(self, x: Tensor) -> Tensor:
         """Return the last M features."""
-        inside = (each.clamp(-self.edges, self.edges) for each in (x, self.points))
-        a, b = ((each - self.centre) @ self.metric for each in inside)
+        a, b = ((each - self.centre) @ self.metric for each in (x, self.points))
         squares = a.square().sum(-1, keepdim=True) + b.square().sum(-1) - 2 * a @ b.T
         distance = (3 * squares.clamp_min(1e-30)).sqrt()
         return (1 + distance) * (-distance).exp()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
+from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from torch_spahm._arrays import Arrays
@@ -12,6 +13,7 @@ from torch_spahm.gp._layers.links import Link
 from torch_spahm.gp._layers.rounds import Learning, learn
 from torch_spahm.gp._layers.shared import (
     LEARNING_ROWS,
+    NOISE_ROWS,
     Rows,
     SharedGP,
     built,
@@ -26,7 +28,6 @@ from torch_spahm.gp._maths.fine_layer import FineLayer, each_row, join
 from torch_spahm.gp._maths.linalg import times
 from torch_spahm.gp._maths.posterior import CHUNK
 
-_NOISE_ROWS = 5  # how many of its own rows the shared noise counts for, at a site
 _OWN_SHARE = 0.01  # of the usual variances, for a site's own curves and kernel to start from
 _FOLDS = 5
 _MOST_ROWS = 2 * LEARNING_ROWS  # for the effects. The correction keeps all
@@ -46,8 +47,11 @@ class Latent(NamedTuple):
 def at_new_site(model: SharedGP, x: Tensor) -> Latent:
     """Predict for a site whose effects may be those of any site."""
     mean, variance = model.moments(x)
-    among_sites = times(model.design(x, mean).square(), model.spread)
-    return Latent(mean, variance, among_sites + model.weights.noise[:, None] * model.link.has_noise)
+    among_sites = times(model.design(x, mean).square(), model.spread) * (model.sites > 0)
+    # A few sites say little of how far others may lie, which Student's t allows for.
+    widening = stdtrit(max(float(model.sites) - 1, 2), 0.975) / ndtri(0.975)
+    noise = among_sites + model.weights.noise[:, None] * model.link.has_noise
+    return Latent(mean, variance + (widening**2 - 1) * among_sites, noise)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +102,7 @@ class Effects:
         before = (features[some] @ model.weights.root).square().sum(2).mean(1)
         if link.has_noise and kind != "level":
             misfit = (targets - latent).square().mean(1) + variance
-            noise = noise.lerp(misfit, len(x) / (len(x) + _NOISE_ROWS)).clamp_min(LEAST_NOISE)
+            noise = noise.lerp(misfit, len(x) / (len(x) + NOISE_ROWS)).clamp_min(LEAST_NOISE)
         return cls(mean @ turn.T, noise, variance / before)
 
     def predict(self, model: SharedGP, x: Tensor) -> Latent:

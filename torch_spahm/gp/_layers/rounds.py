@@ -22,6 +22,7 @@ from torch_spahm.gp._layers.features import MOST_CURVE_WEIGHTS, MOST_STEPS, ROWS
 from torch_spahm.gp._layers.links import POWERS, Classes, Link, Warp
 from torch_spahm.gp._layers.shared import (
     LEARNING_ROWS,
+    NOISE_ROWS,
     Rows,
     SharedGP,
     built,
@@ -45,7 +46,7 @@ from torch_spahm.gp._maths.posterior import CHUNK
 MOST_ROUNDS = {Warp: 4, Classes: 8}
 _LEAST_ROUNDS = 3  # the sites' spread that the second round finds is first used in the third
 _SETTLED = 0.01  # the share of the loss that a round must gain
-_WARP_SLACK = 1.02  # the squared error that a likelier warp may cost
+_WARP_SLACK = 1.02  # the squared error that a likelier warp may have, over that of no warp
 # Swept on three real and two made-up tables: the rows' spread in lengthscales, from 0.3 to 2, and
 # the share of the mean relevance that every direction keeps, from 0.001 to 0.1. It is more at
 # first, as curves alone cannot see an input that matters only together with another.
@@ -58,6 +59,8 @@ class Learning:
 
     Attributes:
         following: The features of the next sums.
+        is_time: (D,) the inputs that the kernel is not shown. No row has a later time in another
+            season, say, so it would guess wildly there.
         apart: () whether the sites have effects. Without, the function is that of their mixture.
         progress: (R,) the loss after each round.
     """
@@ -65,12 +68,19 @@ class Learning:
     model: SharedGP
     following: Features
     num_points: Tensor
+    is_time: Tensor
     apart: Tensor
     progress: Tensor
 
     @classmethod
     def begin(
-        cls, link: Link, is_curved: Tensor, edges: Tensor, rows: int, most_points: int, apart: bool
+        cls,
+        link: Link,
+        is_curved: Tensor,
+        is_time: Tensor,
+        rows: int,
+        most_points: int,
+        apart: bool,
     ) -> "Learning":
         """Give the curves and the kernel as many weights as the `rows` of all the sites bear.
 
@@ -80,14 +90,16 @@ class Learning:
         room = min(rows // ROWS_A_WEIGHT, spare // 2)
         thinning = max(len(link) / len(POWERS), 1) ** 0.5  # so that many classes send no more
         steps = min(MOST_STEPS, int(min(room, MOST_CURVE_WEIGHTS / thinning)) // max(curves, 1))
-        features, outputs = Features.additive(is_curved, edges, steps), len(link)
+        features, outputs = Features.additive(is_curved, steps), len(link)
         blank = features.centre.new_zeros(outputs, len(features), 1)
         variances, noise = features.groups.usual.repeat(outputs, 1), 1 + blank[:, 0, 0]
         weights = Weights(blank[..., 0].clone(), blank, variances, noise)
         spread = effect_groups(len(is_curved)).usual.repeat(outputs, 1)
-        model = SharedGP(link, features, weights, spread, features.metric)
-        points = min(room, math.ceil(most_points / thinning)) * bool(edges.isinf().any())
-        return cls(model, features, torch.tensor(points), torch.tensor(apart), noise[:0])
+        model = SharedGP(link, features, weights, spread, features.metric, torch.tensor(0.0))
+        points = min(room, math.ceil(most_points / thinning)) * (not is_time.all())
+        return cls(
+            model, features, torch.tensor(points), is_time.double(), torch.tensor(apart), noise[:0]
+        )
 
     @property
     def is_settled(self) -> bool:
@@ -104,7 +116,7 @@ class Learning:
     @classmethod
     def read(cls, arrays: Arrays) -> "Learning":
         own = under("next/", arrays)
-        rest = own["num_points"], own["apart"], own["progress"]
+        rest = own["num_points"], own["is_time"], own["apart"], own["progress"]
         return cls(SharedGP.read(arrays), built(Features, own), *rest)
 
 
@@ -121,11 +133,12 @@ def statistics(state: Learning, rows: Rows) -> dict[str, Tensor]:
     passed_on = root @ root.mT @ weighted @ features @ model.weights.root
     unsure = root.square().sum(2) + passed_on.square().sum(2)
 
-    latent = latent if state.apart and len(state.progress) else shared
-    gram = _gram(link, state.following, rows, latent)
+    moved = times(design[..., :-1], _line_effects(state, rows, shared))
+    gram = _gram(link, state.following, rows, shared + moved)
     sums = {
         "gram": pack_lower(_without_effects(state, gram)),
         "rows": x.new_tensor(len(x)),
+        "sites": x.new_ones(()),
         "effects": torch.stack([effects.square(), 1 - unsure / model.spread]),
         "loss": link.losses(latent, targets).sum(),
     }
@@ -140,7 +153,9 @@ def statistics(state: Learning, rows: Rows) -> dict[str, Tensor]:
         spread = misses.square().mean(1, keepdim=True)
         guesses = [link.only(t).mean(targets[t] - misses[t], spread[t]) for t in range(len(link))]
         sums["errors"] = (torch.stack(guesses) - y).square().sum(1)
-        sums["log_slopes"] = link.log_slopes(y).sum(1)
+        own_noise = noise.lerp(spread[:, 0], len(x) / (len(x) + NOISE_ROWS))
+        misfit = own_noise.log() + spread[:, 0] / own_noise
+        sums["evidence"] = link.log_slopes(y).sum(1) - len(x) * misfit / 2
         sums["negative"] = (y < link.zero - 1e-9).sum().double()
     return sums
 
@@ -149,10 +164,10 @@ def shapes(state: Learning) -> dict[str, tuple[int, ...]]:
     """Return those of `statistics`."""
     (outputs, effects), link = state.model.spread.shape, state.model.link
     found = {"gram": (outputs, packed_size(len(state.following) + 1)), "rows": (), "loss": ()}
-    found |= {"effects": (2, outputs, effects)}
+    found |= {"sites": (), "effects": (2, outputs, effects)}
     if not len(state.progress):
         return {**found, "inputs": (packed_size(effects - 1),)}
-    warps = {"errors": (outputs,), "log_slopes": (outputs,), "negative": ()}
+    warps = {"errors": (outputs,), "evidence": (outputs,), "negative": ()}
     return {**found, **(warps if isinstance(link, Warp) and outputs > 1 else {})}
 
 
@@ -162,14 +177,12 @@ def later_statistics(state: Learning, learned: Rows, later: Rows, size: int) -> 
     It is over the first `size` columns of the weights' root. Sums over all the features could be
     solved for the targets of those few rows.
     """
-    model, (mean, root, _, noise) = state.model, state.model.weights
-    link, shared = model.link, model.mean(learned.x)
-    design, targets = model.design(learned.x, shared), link.targets(learned.y)
-    effects = fit_effects(link, design, shared, targets, model.spread, noise)[0] * state.apart
+    model, link, (mean, root, _, _) = state.model, state.model.link, state.model.weights
+    effects = _line_effects(state, learned, model.mean(learned.x))
 
     def gram(rows: Rows) -> Tensor:
-        latent = link.targets(rows.y) if link.has_noise else model.mean(rows.x)
-        latent = latent + times(model.design(rows.x, latent), effects)
+        latent = effects @ model.features.line(rows.x).T
+        latent = latent if link.has_noise else latent + model.mean(rows.x)
         return _gram(link, model.features, rows, latent)
 
     before = after = gram(learned)
@@ -189,6 +202,15 @@ def with_later_rows(model: SharedGP, total: Tensor) -> SharedGP:
     mean = mean + times(root[..., :size], move)
     root = torch.cat([root[..., :size] @ narrowing, root[..., size:]], 2)
     return replace(model, weights=Weights(mean, root, variances, noise))
+
+
+def _line_effects(state: Learning, rows: Rows, shared: Tensor) -> Tensor:
+    """Return the level and slopes, (T, 1 + D), about which the classes' loss is expanded."""
+    model, prior = state.model, state.model.spread[:, :-1]
+    if model.link.has_noise or not state.apart or not len(state.progress):
+        return torch.zeros_like(prior)
+    line, targets = model.features.line(rows.x), model.link.targets(rows.y)
+    return fit_effects(model.link, line, shared, targets, prior, model.weights.noise)[0]
 
 
 def _gram(link: Link, features: Features, rows: Rows, latent: Tensor) -> Tensor:
@@ -224,7 +246,7 @@ def step(state: Learning, total: Arrays) -> Learning:
     found = learn_weights(gram, features.groups, variances, noise, rows if link.has_noise else None)
     told = torch.linalg.eigh(found.root.mT @ gram[:, :-1, :-1] @ found.root)[1].flip(2)
     weights = found._replace(mean=found.mean @ whitener.T, root=whitener @ found.root @ told)
-    model = replace(model, features=features, weights=weights)
+    model = replace(model, features=features, weights=weights, sites=total["sites"] * state.apart)
     if len(state.progress):
         groups = effect_groups(len(features.centre))
         spread = updated(model.spread, *total["effects"], groups, tied=not link.has_noise)
@@ -234,7 +256,9 @@ def step(state: Learning, total: Arrays) -> Learning:
     if isinstance(link, Warp) and "errors" in total:
         model = _with_best_warp(model, link, total)
     loss = model.weights.noise[:1] if link.has_noise else total["loss"][None] / rows
-    following = _turned(model, int(state.num_points)) if state.num_points else model.features
+    following = model.features
+    if state.num_points:
+        following = _turned(model, int(state.num_points), 1 - state.is_time)
     progress = torch.cat([state.progress, loss])
     return replace(state, model=model, following=following, progress=progress)
 
@@ -266,8 +290,8 @@ def _surveyed(model: SharedGP, total: Arrays) -> SharedGP:
 
 def _with_best_warp(model: SharedGP, link: Warp, total: Arrays) -> SharedGP:
     """Keep the likeliest warp, which has the best intervals, of those that predict well."""
-    evidence = total["log_slopes"] - total["rows"] * model.weights.noise.log() / 2
-    predicts_well = total["errors"] <= _WARP_SLACK * total["errors"].min()
+    evidence = total["evidence"]
+    predicts_well = total["errors"] <= _WARP_SLACK * total["errors"][0]
     best = int(evidence.where(predicts_well, -torch.inf).argmax())
     if total["negative"] > 0.5:
         link, best = Warp.candidates(-torch.inf), 0
@@ -275,7 +299,7 @@ def _with_best_warp(model: SharedGP, link: Warp, total: Arrays) -> SharedGP:
     return replace(model, link=link.only(best), weights=weights, spread=model.spread[best, None])
 
 
-def _turned(model: SharedGP, num_points: int) -> Features:
+def _turned(model: SharedGP, num_points: int, is_shown: Tensor) -> Features:
     features, x = model.features, model.draws(max(num_points, 256))
     outer = torch.zeros_like(features.metric)
     with torch.enable_grad():
@@ -283,9 +307,7 @@ def _turned(model: SharedGP, num_points: int) -> Features:
         for output in model.mean(at):
             (slopes,) = torch.autograd.grad(output.sum(), at, retain_graph=True)
             outer += slopes.T @ slopes
-    # An input with edges is a time. No row has a later time in another season, say, so the kernel
-    # would guess wildly there, and is not shown it.
-    is_first, is_shown = not len(features.points), features.edges.isinf()
+    is_first = not len(features.points)
     outer = outer * is_shown.outer(is_shown)
     values, vectors = torch.linalg.eigh(outer.diag().diag() if is_first else outer)
     floor = (_FIRST_FLOOR if is_first else _FLOOR) * values.mean()

@@ -18,8 +18,9 @@ from torch_spahm.gp._maths.posterior import CHUNK
 LEARNING_ROWS = 10_000
 """The most rows of one site that are read until the last sums."""
 
+NOISE_ROWS = 5  # how many of its own rows the shared noise counts for, at a site
 _DRAWS = 1024
-_NEWTON_STEPS = 4
+_NEWTON_STEPS, _SHORT_STEP = 15, 0.1
 
 
 class Rows(NamedTuple):
@@ -44,6 +45,7 @@ class SharedGP:
         spread: (T, D + 2) the variances among sites of their level, their slopes, and their gain,
             which multiplies the shared function.
         scatter: (D, D) a root of the inputs' covariance.
+        sites: () how many showed the `spread`, or 0 if their differences are part of the noise.
     """
 
     link: Link
@@ -51,6 +53,7 @@ class SharedGP:
     weights: Weights
     spread: Tensor
     scatter: Tensor
+    sites: Tensor
 
     def mean(self, x: Tensor) -> Tensor:
         """(N, D) to (T, N)."""
@@ -93,7 +96,7 @@ class SharedGP:
         own = under("shared/", arrays)
         link = built(Classes if "count" in own else Warp, own)
         weights = Weights(*(own[name] for name in Weights._fields))
-        return cls(link, built(Features, own), weights, own["spread"], own["scatter"])
+        return cls(link, built(Features, own), weights, own["spread"], own["scatter"], own["sites"])
 
 
 def effect_groups(width: int) -> Groups:
@@ -115,13 +118,14 @@ def fit_effects(
 ) -> tuple[Tensor, Tensor]:
     """Return the mean, (T, K), and root, (T, K, K), of effects that add to an `offset`, (T, N)."""
     moved, mean = torch.zeros_like(offset), torch.zeros_like(prior)
-    for _ in range(1 if link.has_noise else _NEWTON_STEPS):
+    for _ in range(_NEWTON_STEPS):
         weights, working = link.linearised(offset + moved, targets)
         found, root = posterior(gram_of(design, weights, working - offset), prior, noise)
-        if not link.has_noise:  # the odds' curvature holds for about one unit, on a typical row
-            length = times(design, found - mean).square().mean(1, keepdim=True).sqrt()
-            found = mean + (found - mean) / length.clamp_min(1)
-        mean, moved = found, times(design, found)
+        length = times(design, found - mean).square().mean(1, keepdim=True).sqrt()
+        if link.has_noise or length.max() < _SHORT_STEP:
+            return found, root
+        mean = mean + (found - mean) / length.clamp_min(1)  # the odds' curvature holds that far
+        moved = times(design, mean)
     return mean, root
 
 
