@@ -76,6 +76,8 @@ def _named(sources: Any) -> dict[str, Any]:
     )
     listed = [sources] if is_one else list(sources)
     paths = [Path(each).expanduser() for each in listed if isinstance(each, str | os.PathLike)]
+    if is_one and not paths:
+        return {"The table": sources}
     if len(paths) < len(listed):
         return {f"site {number}": source for number, source in enumerate(listed)}
     seen = set()

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_spahm.gp._layers.features import Groups
 from torch_spahm.gp._maths.linalg import cholesky, diagonal, root_of_inverse, times
 
+# On six small tables, neither mattered much: the first from 1 to 16, the second from 0.001 to 0.1.
 _KINSHIP = 1.0  # the degrees of freedom of a group's variance about its kind's
 _ANCHOR = 0.01  # and about the usual one: enough to keep it from 0, whence it could not return
 _SETTLED = 0.05  # the change in any group's number of well-determined weights
