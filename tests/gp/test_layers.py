@@ -39,7 +39,7 @@ def play(state, data):
 
 
 def dense(model, data, ratios):
-    """Condition the weights on all the rows at once, with the sites' effects as correlated noise."""
+    """Condition the weights on all the rows at once, with sites' effects as correlated noise."""
     features, (_, _, variances, noise) = model.features, model.weights
     prior = features.whitener * variances[0, features.groups.of] @ features.whitener.T
     x, y = map(torch.cat, zip(*data, strict=True))

@@ -117,7 +117,9 @@ def fit(
         details |= {"inputs": report.inputs.to_dict("records")}
         plots = {_PLOT: report.plot} if report.scores else {}
         plots |= {_INPUTS: report.plot_inputs} if target else {}
-        methods = {str(name): own.dropna().to_dict() for name, own in report.metrics.iterrows()}
+        methods: Any = {
+            str(name): own.dropna().to_dict() for name, own in report.metrics.iterrows()
+        }
         return Repetition(methods, details, plots)
 
     with progress_bars() as progress:

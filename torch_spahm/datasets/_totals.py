@@ -29,7 +29,7 @@ def without_totals(table: Table) -> Table:
         with suppress(InputError):  # an ambiguous column is refused if it is used
             columns.append(amounts(table, str(name)))
     values, is_data, start = np.column_stack(columns), np.ones(count, bool), 0
-    labelled = np.flatnonzero(is_labelled) if 3 * is_labelled.sum() <= count else []
+    labelled = np.flatnonzero(is_labelled & (3 * is_labelled.sum() <= count))
     last = range(max(count - _LAST_ROWS, 1), count)
     for row in sorted({*labelled[-1000:], *last}):
         terms = values[start:row], values[:row][is_data[:row]] if row in last else values[:0]

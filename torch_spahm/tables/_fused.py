@@ -154,7 +154,7 @@ class FusedTable(Fused):
             )
         return self._encoding.inputs(values)
 
-    def _owners(self, table: Table, site: str | None) -> pd.Categorical:
+    def _owners(self, table: Table, site: str | None) -> "pd.Categorical[Any]":
         """Return each row's site, as the model spells it, or "" for one that it has not seen."""
         known, column = [*self.sites, *self._personal], self._encoding.site_column
         spelt = {label_key(name): name for name in known} | {name: name for name in known}

@@ -53,7 +53,7 @@ def influence(model: SharedGP, encoding: Encoding) -> tuple[pd.DataFrame, list[C
         contrasts = unit * (features - features[sweep.base])
         means = (model.weights.mean @ contrasts.T).numpy()
         reaches = Z95 * (contrasts @ model.weights.root).norm(dim=2).numpy()
-        for label, mean, reach in zip(classes or [None], means, reaches, strict=True):
+        for label, mean, reach in zip(classes or [""], means, reaches, strict=True):
             spread = float(np.cov(mean, aweights=sweep.share.clip(1e-9), ddof=0) ** 0.5)
             band = np.stack([mean, mean - reach, mean + reach])
             band = np.exp(band) if classes else band

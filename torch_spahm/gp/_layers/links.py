@@ -62,7 +62,7 @@ class Warp:
         inside, power = latent.clamp(*self.targets(ends)[0]), self._powers[0, 0]
         bent = self._reach * ((power * inside / self._reach).log1p() / power).expm1()
         slopes = self.log_slopes(ends)[0].exp()
-        return bent + (latent - inside) / torch.where(latent < inside, *slopes)
+        return bent + (latent - inside) / torch.where(latent < inside, slopes[0], slopes[1])
 
     def mean(self, latent: Tensor, variance: Tensor) -> Tensor:
         """Average the only warp's inverse over Gaussians, (N,), and stop at zero."""

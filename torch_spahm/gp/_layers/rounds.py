@@ -249,7 +249,8 @@ def step(state: Learning, total: Arrays) -> Learning:
     model = replace(model, features=features, weights=weights, sites=total["sites"] * state.apart)
     if len(state.progress):
         groups = effect_groups(len(features.centre))
-        spread = updated(model.spread, *total["effects"], groups, tied=not link.has_noise)
+        squares, known = total["effects"]
+        spread = updated(model.spread, squares, known, groups, tied=not link.has_noise)
         model = replace(model, spread=spread)
     else:
         model = _surveyed(model, total)

@@ -66,7 +66,7 @@ class SharedGP:
             torch.stack([mean @ each.T, (each @ root).square().sum(2)])
             for each in map(self.features, x.split(CHUNK))
         ]
-        return tuple(torch.cat(parts, 2))  # type: ignore[return-value]
+        return tuple(torch.cat(parts, 2))
 
     def design(self, x: Tensor, mean: Tensor) -> Tensor:
         """Return what a site's effects multiply, (T, N, D + 2), given the shared `mean`."""
