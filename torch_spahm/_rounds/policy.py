@@ -43,7 +43,8 @@ class Policy:
         epsilon: With `delta`, the site's whole budget of differential privacy. A site that has one
             answers only sums that it adds noise to, until the budget is spent.
         delta: Each answer's ε and δ are added to those before.
-        honest_share: The share of a total's sites whose noise alone is to give the guarantee.
+        honest_share: The share of a total's sites whose noise alone is to give the guarantee,
+            if they all set it.
         ledger: A file that keeps what has been spent between runs. A deployment needs one.
         max_parameters_per_row: The most points, components or states, for each row, in a model
             that is sent unmasked.
@@ -96,7 +97,8 @@ class Policy:
     def _of_node(cls, config: Mapping[str, Any]) -> Self:
         if config.get("policy", "default") not in ("default", "open"):
             raise InputError(f"policy: expected 'default' or 'open', got {config['policy']!r}.")
-        given = {name: config[key] for name in _SETTINGS if (key := _hyphens(name)) in config}
+        spelled = {key.replace("-", "_"): value for key, value in config.items()}
+        given = {name: spelled[name] for name in _SETTINGS if name in spelled}
         if "columns" in given:
             given["columns"] = [name.strip() for name in str(given["columns"]).split(",")]
         return cls(**(vars(cls.open()) if config.get("policy") == "open" else {}) | given)
@@ -111,6 +113,8 @@ class Policy:
         )
 
     def _require_offered(self, names: Collection[str] | None) -> None:
+        if self.group_column in (names or ()):
+            raise self._refusal("group_column", "The server would get the column of people.")
         if self.columns is not None and (others := sorted({*(names or ())} - {*self.columns})):
             raise self._refusal("columns", f"The server would get the columns {others}.")
 
