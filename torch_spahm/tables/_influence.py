@@ -6,14 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from torch_spahm.gp._layers.links import Warp
 from torch_spahm.gp._layers.shared import SharedGP
+from torch_spahm.gp._maths.linalg import cholesky, solve_lower
 from torch_spahm.plots._inputs import Curve
 from torch_spahm.tables._encoding import Column, Encoding
 from torch_spahm.tables._supervised import Z95, target_of
 
 _DRAWS = 128
+_WIDE = 2.5**2  # a slope's variance, in standard deviations of the target or in log odds
 _GRID = np.linspace(-2, 2, 13)  # in standard deviations. The table compares -1 with 1
 _CYCLES = {365: "year", 7: "week", 1: "day"}
 
@@ -45,14 +48,14 @@ def influence(model: SharedGP, encoding: Encoding) -> tuple[pd.DataFrame, list[C
         latent = model.mean(x)
         slopes = (model.link.inverse(latent + 1e-4) - model.link.inverse(latent)) / 1e-4
         unit = target_of(encoding).scale * float(slopes.mean())
-    rows, curves = [], []
+    rows, curves, (weights, root) = [], [], _unshrunk(model)
     for sweep in _sweeps(encoding, model.features.centre.numpy()):
         inputs = x.repeat(len(sweep.settings), 1, 1)
         inputs[..., sweep.columns] = torch.from_numpy(sweep.settings)[:, None]
         features = torch.stack([model.features(each).mean(0) for each in inputs])
         contrasts = unit * (features - features[sweep.base])
-        means = (model.weights.mean @ contrasts.T).numpy()
-        reaches = Z95 * (contrasts @ model.weights.root).norm(dim=2).numpy()
+        means = (weights @ contrasts.T).numpy()
+        reaches = Z95 * (contrasts @ root).norm(dim=2).numpy()
         for label, mean, reach in zip(classes or [""], means, reaches, strict=True):
             spread = float(np.cov(mean, aweights=sweep.share.clip(1e-9), ddof=0) ** 0.5)
             band = np.stack([mean, mean - reach, mean + reach])
@@ -67,6 +70,22 @@ def influence(model: SharedGP, encoding: Encoding) -> tuple[pd.DataFrame, list[C
     )
     table = table.sort_values("importance", ascending=False, kind="stable", ignore_index=True)
     return table, [curve for _, curve in sorted(curves, key=lambda each: -each[0])]
+
+
+def _unshrunk(model: SharedGP) -> tuple[Tensor, Tensor]:
+    """Return the weights' mean and root under a wide prior on the slopes, by Woodbury's identity.
+
+    Shrinking helps to predict, but the rows chose its strength and the kernel's direction, so
+    intervals that took those as given would be too narrow.
+    """
+    (mean, root, variances, _), line = model.weights, slice(1, 1 + len(model.features.centre))
+    narrow = variances[:, line]
+    removed = 1 / narrow - 1 / (narrow + _WIDE)
+    cross = root[:, line] @ root.mT
+    lower = cholesky(torch.diag_embed(1 / removed) - cross[..., line])
+    added = solve_lower(lower, cross).mT
+    move = added @ solve_lower(lower, mean[:, line, None])
+    return mean + move[..., 0], torch.cat([root, added], 2)
 
 
 def _sweeps(encoding: Encoding, centre: np.ndarray) -> Iterator[_Sweep]:
