@@ -56,8 +56,9 @@ def influence(model: SharedGP, encoding: Encoding) -> tuple[pd.DataFrame, list[C
         contrasts = unit * (features - features[sweep.base])
         means = (weights @ contrasts.T).numpy()
         reaches = Z95 * (contrasts @ root).norm(dim=2).numpy()
-        for label, mean, reach in zip(classes or [""], means, reaches, strict=True):
-            spread = float(np.cov(mean, aweights=sweep.share.clip(1e-9), ddof=0) ** 0.5)
+        shrunk = (model.weights.mean @ contrasts.T).numpy()  # so that noise does not rank high
+        for label, mean, reach, used in zip(classes or [""], means, reaches, shrunk, strict=True):
+            spread = float(np.cov(used, aweights=sweep.share.clip(1e-9), ddof=0) ** 0.5)
             band = np.stack([mean, mean - reach, mean + reach])
             band = np.exp(band) if classes else band
             name = f"{sweep.name} (for {label})" if len(classes) > 1 else sweep.name
