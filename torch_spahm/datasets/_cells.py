@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,8 @@ _ANY_NUMBER = re.compile(
     "|".join([r"[+-]?(?:nan|inf|infinity)", *(each.pattern for each in _WITH_MARK.values())]),
     re.ASCII | re.IGNORECASE,
 )
+
+_PLAIN = re.compile(r"-?\d+\.(\d\d?|\d{4,})", re.ASCII)
 
 _TIME_OF_DAY = r"(?:[ t,]+(\d{1,2}):(\d\d)(?::(\d\d))?[\d.]* ?([ap]m)?.*)?$"
 _DATE_PART = r"\d+|\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)|(?<=\d)[a-z]{3}(?=\d)"
@@ -84,8 +87,11 @@ def _chosen(cell: str, readings: dict[str, float], decimal: str | None) -> float
     return readings[decimal or "."]
 
 
+@lru_cache(1 << 14)  # the sites of one file each read all its spellings
 def _readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that fits it."""
+    if _PLAIN.fullmatch(cell):  # most cells, and several times quicker
+        return {".": float(cell)}
     return {
         mark: float(re.sub(rf"[^0-9eE+\-{mark}]", "", cell).replace(mark, "."))
         for mark, pattern in _WITH_MARK.items()
