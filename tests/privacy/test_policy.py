@@ -181,6 +181,14 @@ def test_an_identifier_that_one_persons_rows_repeat_is_no_category():
         assert "C0" not in wire.text(0)
 
 
+def test_a_name_that_a_few_rows_repeat_stays_at_its_site_without_a_group_column():
+    wire = table_wire(
+        [shop(j).assign(who=[f"Name{j}x{i // 5}" for i in range(60)]) for j in (0, 1)]
+    )
+    encoding = wire.run(Surveying("price", holdout=0))["table/encoding"].numpy().tobytes().decode()
+    assert "Name0" not in encoding + wire.text(0)
+
+
 def test_a_category_is_named_only_if_it_is_common_over_all_the_sites():
     frames = [shop(j).assign(kind=["Usual"] * 58 + ["Shared", f"Only{j}"]) for j in range(3)]
     wire = table_wire(frames)

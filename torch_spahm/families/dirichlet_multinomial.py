@@ -24,10 +24,13 @@ _MOST_GROWTH = 16
 class DirichletMultinomial(ExponentialFamily):
     """θ ~ Dirichlet(concentration), and an atom counts draws from θ. Global atoms sum to 1.
 
-    Counts may be fractional. Atoms that all sum to 1 are taken for probability vectors.
+    Counts may be fractional, and zeros cost nothing. Atoms that all sum to 1, to within 2%, are
+    taken for probability vectors. `log_joint` compares only fusions with the same `draws`.
 
     Attributes:
         concentration: α, a number or (D,). A learned one is proportional to the average atom.
+            Fractional counts would push it up without limit, so for them it is held within 16
+            times its moment estimate. If it is too low, topics that share a background merge.
         draws: If given, each atom is rescaled to this total: the fewer, the more that copies may
             differ. For probability vectors it is otherwise estimated from near neighbours.
     """

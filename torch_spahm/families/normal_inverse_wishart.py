@@ -32,7 +32,9 @@ class NormalInverseWishart(ExponentialFamily):
     """Σ ~ InverseWishart(scale, ν), θ ~ N(mean, Σ / mean_precision) and v ~ N(θ, Σ).
 
     For copies whose scatter is correlated, or differs from one global atom to the next. A block
-    takes D² / 2 numbers, so it suits up to some tens of columns. Values left as None are learned.
+    takes D² / 2 numbers, so it suits up to some tens of columns, and many clients. Atoms times
+    D(D + 3) / 2 may be at most 2²⁸. Values left as None are learned. For one atom's copies in
+    float64, ``posterior(statistics(copies).sum(0))`` gives its mean's and covariance's posterior.
 
     Attributes:
         mean: μ0, a number or (D,). If unset, the average of the atoms.

@@ -19,7 +19,8 @@ _LENGTH_TOLERANCE = 0.01
 class VonMisesFisher(ExponentialFamily):
     """θ ~ vMF(mean_direction, prior_concentration) and v ~ vMF(θ, concentration).
 
-    Atoms are unit vectors, and v differs from -v. Global atoms are the posterior mean directions.
+    Atoms have length 1, to within 1%, and v differs from -v, so fix eigenvectors' signs first.
+    Global atoms are the posterior mean directions.
 
     Attributes:
         mean_direction: (D,), of any length but 0. If unset, that of the atoms' sum.

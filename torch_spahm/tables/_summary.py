@@ -17,6 +17,12 @@ MIN_ROWS = 3
 """The fewest rows that a site trains a model of its own on."""
 
 MOST_LEVELS = 50
+_MOST_REPEATS = 10  # of one person's rows, if the site does not say whose they are
+
+
+def least_for_logs(least: int) -> int:
+    """Return the floor for a column's logarithms, whose moments double the equations in it."""
+    return 4 * least - 3
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Shown:
 
     Attributes:
         levels: The labels that enough of its people have.
-        numbers: How many people have a number, and `days` a date, up to the policy's floor.
+        numbers: How many people have a number, and `days` a date, up to what the floors need.
         is_positive: False if it has numbers enough to say that some are not.
         size: The root mean square of its numbers, to two digits, or 0 if they are few or all alike.
     """
@@ -79,7 +85,7 @@ class Own:
             is_filled=own.filled > 0,
             has_text=self._has_text,
             levels=sorted(levels),
-            numbers=min(self.numbers, least),
+            numbers=min(self.numbers, least_for_logs(least)),
             days=min(self.days, least),
             is_positive=not is_enough or own.logs.count == own.numbers.count,
             size=float(f"{size:.2g}") if is_enough and own.numbers.varies else 0.0,
@@ -123,6 +129,9 @@ def summarize(table: Table, column: str, people: np.ndarray, kind: str | None = 
         holders = {
             k: n for k, n in zip(map(str, found.categories), each, strict=True) if k in levels
         }
+        if kind != "target" and not np.isfinite(values).any() and people.size == len({*people}):
+            # It may be a name that one person's visits repeat, unless another site has it too.
+            holders = {k: n if n > _MOST_REPEATS else min(n, 2) for k, n in holders.items()}
     moments = Moments.of(numbers), Moments.of(np.log(numbers[numbers > 0])), Moments.of(dates)
     whole = Summary(int(counts.sum()), len(counts), *moments, not (values % 1 > 0).any(), levels)
     valued = len(np.unique(people[np.isfinite(values)]))

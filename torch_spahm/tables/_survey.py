@@ -25,7 +25,7 @@ from torch_spahm.tables._records import pack, unpack
 from torch_spahm.tables._scores import FINDINGS, Findings
 from torch_spahm.tables._settings import Settings
 from torch_spahm.tables._site import Site
-from torch_spahm.tables._summary import BLANK, MOST_LEVELS, Own, Shown, Summary
+from torch_spahm.tables._summary import BLANK, MOST_LEVELS, Own, Shown, Summary, least_for_logs
 
 _LISTING, _SURVEY, _WANTED, _LABELS = "columns", "table/survey", "table/wanted", "labels"
 _LISTINGS, _TOTALS = "_table/listings", "_table/totals"
@@ -151,8 +151,8 @@ def _plan(listings: Listings, settings: Settings) -> Survey:
     names.sort(key=lambda name: (name_key(name), name))
 
     def ask(shown: Sequence[Shown], is_target: bool = False) -> Asked:
-        numbers = sum(own.numbers for own in shown) >= listings.min_rows
-        logs = numbers and all(own.is_positive for own in shown)
+        numbers = (count := sum(own.numbers for own in shown)) >= listings.min_rows
+        logs = count >= least_for_logs(listings.min_rows) and all(own.is_positive for own in shown)
         days = sum(own.days for own in shown) >= listings.min_rows
         is_tallied = is_target or any(own.has_text for own in shown)
         levels = _spellings(label for own in shown for label in own.levels)
