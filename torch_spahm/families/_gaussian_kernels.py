@@ -8,8 +8,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from torch_spahm._compiled import compiled
 from torch_spahm.families._likelihood import Floats, Indices
 
 _SUMS = np.uintp(3)  # unsigned, since checking an index for wrap-around stops vectorisation
@@ -19,7 +19,7 @@ _FEW_COLUMNS = 16
 _LOG_RANGE = 600
 
 # Sums may be reordered, so that they are vectorised. Infinities keep their meaning.
-_compiled = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+_compiled = compiled(nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
 class Model(NamedTuple):

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+
+from torch_spahm._compiled import compiled
 
 # With these floors no message underflows. A floored frame is still 1e-30 times less likely than
 # leaving its state and coming back, so the second floor changes no result.
@@ -62,7 +63,7 @@ def forward(weights: np.ndarray, log_emissions: np.ndarray) -> tuple[np.ndarray,
     return _forward(np.ascontiguousarray(weights), np.ascontiguousarray(log_emissions))
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@compiled(fastmath=True, error_model="numpy")
 def _forward(weights: np.ndarray, log_emissions: np.ndarray) -> tuple[np.ndarray, float]:
     length, size = log_emissions.shape
     weights, filtered = np.maximum(weights, LEAST_TRANSITION), np.empty((length, size))
@@ -85,7 +86,7 @@ def _forward(weights: np.ndarray, log_emissions: np.ndarray) -> tuple[np.ndarray
     return filtered, log_normalizer
 
 
-@njit(cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _smooth(weights: np.ndarray, states: np.ndarray, counts: np.ndarray) -> None:
     """Turn filtered `states` into smoothed ones, and add the expected transitions to `counts`."""
     size = states.shape[1]
@@ -106,7 +107,7 @@ def _smooth(weights: np.ndarray, states: np.ndarray, counts: np.ndarray) -> None
         counts[size, k] += states[0, k]
 
 
-@njit(cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def sample_path(weights: np.ndarray, filtered: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """Draw a path, (T,), backwards from what `forward` gave, with one uniform number a frame."""
     path, sums = np.empty(len(filtered), np.int64), np.empty(filtered.shape[1])
@@ -120,7 +121,7 @@ def sample_path(weights: np.ndarray, filtered: np.ndarray, uniforms: np.ndarray)
     return path
 
 
-@njit(cache=True)
+@compiled()
 def viterbi(weights: np.ndarray, log_emissions: np.ndarray) -> np.ndarray:
     """Return one sequence's heaviest path, (T,)."""
     log_weights = np.log(np.maximum(weights, LEAST_TRANSITION))

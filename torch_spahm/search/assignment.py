@@ -6,12 +6,12 @@ SciPy's solvers take one client a call and all of its pairs, which costs several
 """
 
 import numpy as np
-from numba import njit
 
+from torch_spahm._compiled import compiled
 from torch_spahm.search.clients import Floats, Indices
 
 
-@njit(cache=True)
+@compiled()
 def assign(offsets: Indices, blocks: Indices, gains: Floats) -> Indices:
     """Maximise each client's total gain. Return the atoms' choices among their k, or -1: (N,).
 
@@ -77,7 +77,7 @@ def assign(offsets: Indices, blocks: Indices, gains: Floats) -> Indices:
     return choices
 
 
-@njit(cache=True)
+@compiled()
 def find_holders(offsets: Indices, labels: Indices, blocks: Indices) -> Indices:
     """Return the atom that each atom's own client has in each of its `blocks`, or -1: (N, k)."""
     found, holders = np.empty_like(blocks), np.full(max(labels.max(), blocks.max()) + 1, -1)
@@ -93,7 +93,7 @@ def find_holders(offsets: Indices, labels: Indices, blocks: Indices) -> Indices:
     return found
 
 
-@njit(cache=True)
+@compiled()
 def find_chains(displaced: Indices) -> Indices:
     """Number the paths and cycles along which atoms displace one another, or -1: (N,)."""
     chains, is_displaced = np.full(len(displaced), -1), np.zeros(len(displaced), np.bool_)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 from torch import Tensor
 
+from torch_spahm._compiled import compiled
 from torch_spahm.families._likelihood import Likelihood
 from torch_spahm.prior import BlockPrior
 from torch_spahm.search.assignment import find_holders
@@ -119,7 +119,7 @@ def _own_first(members: Indices, own: Indices) -> Indices:
     return np.column_stack([np.arange(len(own)), members[:, :-1]])
 
 
-@njit(cache=True)
+@compiled()
 def _is_repeat(blocks: Indices) -> Flags:
     repeats, last_row = np.empty(blocks.shape, np.bool_), np.full(blocks.max() + 1, -1)
     for row in range(len(blocks)):

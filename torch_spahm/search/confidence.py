@@ -1,9 +1,9 @@
 """The probability that each atom's match is right. The arguments are those of `assignment`."""
 
 import numpy as np
-from numba import njit
 from scipy.special import expit, logit
 
+from torch_spahm._compiled import compiled
 from torch_spahm.search.clients import Floats, Indices
 
 # Taking the other clients' matches as known overstates the log odds. These map them to how often
@@ -22,7 +22,7 @@ def confidence(offsets: Indices, blocks: Indices, gains: Floats, choices: Indice
     return expit(SLOPE * logit(given_others) + SHIFT)
 
 
-@njit(cache=True)
+@compiled()
 def marginals(offsets: Indices, blocks: Indices, gains: Floats) -> tuple[Floats, Floats]:
     """Return the probability of each candidate, (N, k), and of opening a block, (N,).
 

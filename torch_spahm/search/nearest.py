@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch
-from numba import njit
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from torch_spahm._compiled import compiled
 from torch_spahm.families._likelihood import Likelihood, chunk_rows
 from torch_spahm.search.clients import Floats, Indices, to_host
 
@@ -53,7 +53,7 @@ def is_indexed(likelihood: Likelihood, blocks: Tensor) -> bool:
     return len(blocks) >= max(_LEAST_FOR_TREE, _BLOCKS_PER_CELL * 2**likelihood.num_dimensions)
 
 
-@njit(cache=True)
+@compiled()
 def _largest(scores: Floats, count: int) -> Indices:
     """Do as `torch.topk` along the rows, (n, L) to (n, count), in a tenth of its time on a CPU."""
     found, values = np.empty((len(scores), count), np.int64), np.empty(count)

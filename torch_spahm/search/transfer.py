@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numba import njit
 
+from torch_spahm._compiled import compiled
 from torch_spahm._moments import sum_by_label
 from torch_spahm.search.clients import Flags, Indices, send, take
 from torch_spahm.search.state import MIN_GAIN, State, with_empty_block
@@ -113,7 +113,7 @@ def transfer(state: State, proposals: Proposals, sharing: bool, keep_count: bool
     return state
 
 
-@njit(cache=True)
+@compiled()
 def _compatible(
     order: Indices,
     bounds: Indices,

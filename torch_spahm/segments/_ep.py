@@ -9,7 +9,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+
+from torch_spahm._compiled import compiled
 
 _MAX_SWEEPS = 30
 _TOLERANCE = 0.02  # nats
@@ -37,7 +38,7 @@ def orthant(rows: np.ndarray, mean: np.ndarray) -> Orthant:
     return Orthant(*_propagate(rows, mean))
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@compiled(fastmath=True, error_model="numpy")
 def _propagate(
     rows: np.ndarray, start: np.ndarray
 ) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
@@ -91,7 +92,7 @@ def _propagate(
     return log_probability, mean, covariance, held_out
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@compiled(fastmath=True, error_model="numpy")
 def _log_site_mass(precision: float, shift: float, mean: float, variance: float) -> float:
     """Return log E exp(shift·f - precision·f²/2) for f ~ N(mean, variance)."""
     growth = 1 + precision * variance
@@ -99,7 +100,7 @@ def _log_site_mass(precision: float, shift: float, mean: float, variance: float)
     return 0.5 * (exponent / growth - math.log(growth))
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@compiled(fastmath=True, error_model="numpy")
 def _log_cdf(z: float) -> float:
     if z > -30:
         return math.log(0.5 * math.erfc(-z / math.sqrt(2)))

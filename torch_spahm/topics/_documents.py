@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 from scipy.sparse import csr_array
 from sklearn.utils import check_array
 
+from torch_spahm._compiled import compiled
 from torch_spahm.errors import InputError
 
 _ITERATIONS = 30
@@ -90,7 +90,7 @@ def mixed(counts: csr_array, shares: np.ndarray, topics: np.ndarray) -> np.ndarr
     return _mixed(*rows, np.ascontiguousarray(shares), np.ascontiguousarray(topics.T))
 
 
-@njit(cache=True, fastmath=True)
+@compiled(fastmath=True)
 def _mixed(
     bounds: np.ndarray, words: np.ndarray, shares: np.ndarray, by_word: np.ndarray
 ) -> np.ndarray:
@@ -101,7 +101,7 @@ def _mixed(
     return chances
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@compiled(fastmath=True, error_model="numpy")
 def _expect(
     bounds: np.ndarray,
     words: np.ndarray,

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from torch_spahm._compiled import compiled
 from torch_spahm.topics._hdp.franchise import Corpus, Franchise, Priors
 from torch_spahm.topics._hdp.tokens import (
     BEST,
@@ -40,7 +40,7 @@ class Plan(NamedTuple):
     slack: float = 0.0
 
 
-@njit(cache=True)
+@compiled()
 def reconfigure(
     corpus: Corpus,
     state: Franchise,
@@ -71,7 +71,7 @@ def reconfigure(
     return 0.0
 
 
-@njit(cache=True)
+@compiled()
 def reconfigure_each(
     corpus: Corpus,
     state: Franchise,
@@ -90,7 +90,7 @@ def reconfigure_each(
     return gain
 
 
-@njit(cache=True, fastmath=True)
+@compiled(fastmath=True)
 def move_tables(
     corpus: Corpus,
     state: Franchise,

@@ -1,15 +1,15 @@
 """The compiled loops that change a franchise in place. Each returns its gain in the log joint."""
 
 import numpy as np
-from numba import njit
 
+from torch_spahm._compiled import compiled
 from torch_spahm.topics._hdp.franchise import Corpus, Franchise, Priors
 
 GIVEN, SAMPLE, BEST = range(3)
 """How a token's topic is chosen: as listed, by the conditional CRP, or to raise the log joint."""
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@compiled(fastmath=True, error_model="numpy")
 def sweep(
     corpus: Corpus,
     state: Franchise,
@@ -130,7 +130,7 @@ def sweep(
     return gain
 
 
-@njit(cache=True)
+@compiled()
 def fit_tables(corpus: Corpus, state: Franchise, priors: Priors, tokens: np.ndarray) -> float:
     """Merge and open tables of these tokens' documents and topics, for as long as that helps."""
     cells, documents, stirling = corpus.cells, corpus.documents, corpus.stirling
@@ -154,7 +154,7 @@ def fit_tables(corpus: Corpus, state: Franchise, priors: Priors, tokens: np.ndar
     return gain
 
 
-@njit(cache=True)
+@compiled()
 def tables_of(corpus: Corpus, state: Franchise, tokens: np.ndarray) -> np.ndarray:
     counts = np.empty(len(tokens), np.int32)
     for place, token in enumerate(tokens):
@@ -162,7 +162,7 @@ def tables_of(corpus: Corpus, state: Franchise, tokens: np.ndarray) -> np.ndarra
     return counts
 
 
-@njit(cache=True)
+@compiled()
 def set_tables(corpus: Corpus, state: Franchise, tokens: np.ndarray, counts: np.ndarray) -> None:
     for place, token in enumerate(tokens):
         j, k = corpus.documents[corpus.cells[token]], state.labels[token]
