@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn import datasets
+from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 
@@ -65,6 +68,24 @@ def standardised(local_atoms: list[np.ndarray]) -> list[np.ndarray]:
     everyone = np.concatenate(local_atoms)
     scale = np.where(everyone.std(0) > 0, everyone.std(0), 1)
     return [(atoms - everyone.mean(0)) / scale for atoms in local_atoms]
+
+
+def with_tensors() -> AbstractContextManager:
+    """Within this, `fuse` takes the path for a device on CPU tensors too."""
+    return patch("torch_spahm.search.arrays._COMPILED_FOR", ())
+
+
+def kmeans_centres(clients: int = 25, clusters: int = 40) -> list[np.ndarray]:
+    """Let each client cluster 1,000 MNIST images of its own, shrunk to 7 × 7 pixels."""
+    images = np.load(data_folder() / "mnist.npz")["x_train"].reshape(-1, 7, 4, 7, 4)
+    shares = (
+        np.random.default_rng(0).permutation(len(images))[: 1000 * clients].reshape(clients, -1)
+    )
+    rows = images[shares].mean((3, 5)).reshape(clients, -1, 49) / 255
+    return [
+        KMeans(clusters, n_init=1, random_state=client).fit(own).cluster_centers_
+        for client, own in enumerate(rows)
+    ]
 
 
 def data_folder() -> Path:

@@ -12,10 +12,10 @@ from statistics import geometric_mean, median
 import numpy as np
 
 from benchmarks.peer import Peer
-from benchmarks.problems import real_atoms, simulated, standardised
+from benchmarks.problems import kmeans_centres, real_atoms, simulated, standardised
 from torch_spahm import fuse
 
-REAL_SETS = ["noaa", "topics", "neurons"]
+REAL_SETS = ["noaa", "topics", "neurons", "centres"]
 SHAPES = [(20, 50, 50, 1), (100, 200, 50, 1), (50, 300, 8, 1, 1 / 6), (1000, 100, 16, 1)]
 TURN_SECONDS = 0.5
 
@@ -54,7 +54,10 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|")
     ratios = []
     for name in SHAPES if args.simulated else REAL_SETS:
-        atoms = simulated(*name).local_atoms if args.simulated else real_atoms(name)
+        if args.simulated:
+            atoms = simulated(*name).local_atoms
+        else:
+            atoms = kmeans_centres() if name == "centres" else real_atoms(name)
         # The peer starts from unit variances, so it is given columns that suit them.
         peer = partial(args.peer, atoms if args.simulated else standardised(atoms))
         runs = peer, partial(ours, atoms, args.device)

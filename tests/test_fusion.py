@@ -13,13 +13,14 @@ from scipy.optimize import minimize
 from benchmarks.calibration import stated_and_right
 from benchmarks.problems import CASES, Problem, class_means, simulated
 from tests import oracles
-from tests.pretend_gpu import PretendGPU
+from tests.pretend_gpu import PretendGPU, waits_by_sweep
 from tests.search.states import random_problem, state_of
 from torch_spahm import BetaBernoulli, ConvergenceWarning, Gaussian, InputError, fuse
 from torch_spahm.families import NormalInverseWishart
 from torch_spahm.prior import BlockPrior
 from torch_spahm.search.clients import Clients
 from torch_spahm.search.confidence import SHIFT, SLOPE
+from torch_spahm.search.likelihoods.dispatch import learner_for
 from torch_spahm.search.state import State
 
 FIXED = {
@@ -80,7 +81,7 @@ def test_refits_climb_to_the_maximum_of_the_log_joint(start):
     points, labels = np.concatenate(problem.local_atoms), np.concatenate(problem.truth)
     atoms, sizes = torch.tensor(points), np.array([len(own) for own in problem.truth])
     family = Gaussian(degrees_of_freedom=np.inf, client_degrees_of_freedom=np.inf)
-    learner = family._learner(atoms, torch.tensor(np.arange(6).repeat(sizes)))
+    learner = learner_for(family, atoms, torch.tensor(np.arange(6).repeat(sizes)))
     likelihood = learner.likelihood(learner.starts[start], atoms, sizes)
     states = [State.of(Clients(sizes), likelihood, BlockPrior.tabulate(1, 2, 6), labels)]
     for _ in range(4):  # the prior is given, and `fitted` has no guard, so each step is EM's own
@@ -292,6 +293,13 @@ def test_a_gpu_gets_the_atoms_once_and_sums_them_the_same_way_each_time():
     assert traffic.waits < 100
     assert traffic.bytes_up < 3 * size
     assert traffic.bytes_down < 5 * size
+
+
+@pytest.mark.parametrize("clients", [10, 300])
+def test_a_sweep_waits_a_few_times_however_many_clients_there_are(clients):
+    with PretendGPU() as gpu, waits_by_sweep(gpu) as waits:
+        fuse(simulated(clients, 12, 8, 4).local_atoms, device="cuda")
+    assert 0 < max(waits) <= 16
 
 
 def test_not_converging_warns_and_names_the_argument():

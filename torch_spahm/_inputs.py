@@ -178,7 +178,7 @@ def check_support(
     family: Family, atoms: Tensor, clients: list[Tensor], who: str = "Client {}"
 ) -> None:
     """Refuse stacked atoms, (N, D), that the family cannot have produced."""
-    if len(atoms) and (found := family._violation(atoms)):
+    if len(atoms) and (found := family.violation(atoms)):
         column = "" if found.column is None else f", column {found.column}"
         raise InputError(f"{locate(clients, found.row, who)}{column}: {found.reason}")
 

@@ -1,6 +1,5 @@
 """From checked atoms to their labels: all that happens around the search."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,13 +9,15 @@ from torch import Tensor
 
 from torch_spahm._moments import sum_by_label
 from torch_spahm.families import Family
-from torch_spahm.families.base import Learner
 from torch_spahm.prior import BetaBernoulli, BlockPrior
-from torch_spahm.search import place
+from torch_spahm.search import place, strays
+from torch_spahm.search.arrays import Floats, Indices, arange, fetch, select, send, take, to_host
 from torch_spahm.search.candidates import Options
-from torch_spahm.search.clients import Clients, Floats, Indices, select, send, take
+from torch_spahm.search.clients import Clients
 from torch_spahm.search.confidence import confidence
 from torch_spahm.search.driver import Search
+from torch_spahm.search.likelihoods.dispatch import learner_for, likelihood_of
+from torch_spahm.search.likelihoods.plain import Learner
 from torch_spahm.search.order import canonical_order
 from torch_spahm.search.screening import Roles, screen
 from torch_spahm.search.state import State, open_blocks
@@ -95,9 +96,9 @@ def match_newcomers(
     prior: BlockPrior,
 ) -> tuple[Indices, Floats]:
     """Match each client alone to a `Matching`'s blocks. Return labels, or -1, and confidence."""
-    likelihood = family._likelihood(atoms, clients.sizes[clients.sizes > 0])
-    rows, hosts = np.arange(len(atoms)), likelihood.adopt(blocks)
-    found = place.match(likelihood, clients, rows, hosts, counts, prior)
+    likelihood = likelihood_of(family, atoms, clients.sizes[clients.sizes > 0])
+    hosts = likelihood.adopt(blocks)
+    found = place.match(likelihood, clients, arange(len(atoms), hosts), hosts, counts, prior)
     return found.labels, confidence(clients.offsets, *found)
 
 
@@ -122,10 +123,12 @@ def _match_sorted(
         return found
 
     # Any atom may have to give way, so all take part, under what was learned without these.
-    learner = core.family._learner(atoms, send(clients.owners, atoms))
+    learner = learner_for(core.family, atoms, send(clients.owners, atoms))
     found = _search(atoms, clients, num_empty, learner, settings, found.labels)
     alone = (roles.far | roles.outlier) & (np.bincount(found.labels)[found.labels] == 1)
-    found.atoms[send(found.labels[alone], atoms)] = core.family._alone(select(atoms, alone))
+    found.atoms[send(found.labels[alone], atoms)] = strays.estimate_alone(
+        core.family, select(atoms, alone)
+    )
     return found
 
 
@@ -151,16 +154,12 @@ def _search(
         settings.max_iterations,
         rng,
     )
-    # Autograd's bookkeeping is up to a tenth of a small search's time.
-    with nullcontext() if learner.may_use_autograd else torch.inference_mode():
-        state, converged = search.run(settings.restarts, labels)
-        if settings.num_atoms is not None and settings.num_atoms != len(state.counts):
-            state, converged = search.at_count(state, settings.num_atoms)
-        # Where all is put down to chance, no noise is learned under which anything could match.
-        is_chance = learner.num_noise_parameters and state.counts.max() == 1
-        sureness = (
-            np.ones(len(rows)) if is_chance else _confidence(state, search.sweep.options(state))
-        )
+    state, converged = search.run(settings.restarts, labels)
+    if settings.num_atoms is not None and settings.num_atoms != len(state.counts):
+        state, converged = search.at_count(state, settings.num_atoms)
+    # Where all is put down to chance, no noise is learned under which anything could match.
+    is_chance = learner.num_noise_parameters and len(state.counts) == len(rows)
+    sureness = np.ones(len(rows)) if is_chance else _confidence(state, search.sweep.options(state))
     back = np.empty_like(rows)
     back[rows] = np.arange(len(rows))
     family, blocks, log_likelihood = state.likelihood.finish(
@@ -168,13 +167,19 @@ def _search(
     )
     estimates = family.estimate(blocks)
     return Matching(
-        state.labels[back], sureness[back], family, blocks, estimates, log_likelihood, converged
+        to_host(state.labels)[back],
+        sureness[back],
+        family,
+        blocks,
+        estimates,
+        log_likelihood,
+        converged,
     )
 
 
 def _confidence(state: State, options: Options) -> Floats:
-    choices = np.where(state.counts[state.labels] > 1, 0, -1)
-    return confidence(state.clients.offsets, options.blocks, options.gains, choices)
+    sizes, blocks, gains = fetch(state.block_sizes, options.blocks, options.gains)
+    return confidence(state.clients.offsets, blocks, gains, np.where(sizes > 1, 0, -1))
 
 
 def _add_the_rest(
@@ -201,7 +206,7 @@ def _add_the_rest(
         labels[remote], sureness[remote] = len(counts) + own.labels, own.confidence
         new_atoms, converged = [own.atoms], converged and own.converged
     is_original = roles.originals == np.arange(len(atoms))
-    new_atoms.append(family._alone(select(atoms, is_original & (labels < 0))))
+    new_atoms.append(strays.estimate_alone(family, select(atoms, is_original & (labels < 0))))
     labels[is_original] = open_blocks(labels[is_original], labels.max() + 1)
     labels, sureness = labels[roles.originals], sureness[roles.originals]
 

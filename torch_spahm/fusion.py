@@ -18,7 +18,8 @@ from torch_spahm._storage import PathLike, read_tensors, write_tensors
 from torch_spahm.errors import ConvergenceWarning, InputError, UnmatchedWarning
 from torch_spahm.families import Family, Gaussian, _stored
 from torch_spahm.prior import BetaBernoulli, BlockPrior
-from torch_spahm.search.clients import Clients, Indices, send, to_host
+from torch_spahm.search.arrays import Indices, send, to_host
+from torch_spahm.search.clients import Clients
 
 __all__ = ["Fusion", "fuse"]
 

@@ -7,7 +7,7 @@ from numbers import Real
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import brentq
-from scipy.special import betaln, digamma
+from scipy.special import betaln
 
 from torch_spahm.errors import InputError
 
@@ -86,19 +86,21 @@ def _harmonic(concentration: float, num_clients: int) -> float:
 def _best_concentration(counts: NDArray[np.int64], num_clients: int, mass: float | None) -> float:
     if num_clients == 1:
         return 1.0  # α drops out of the prior
-    sizes, repeats = np.unique(counts, return_counts=True)
-    absent, earlier = num_clients - sizes, np.arange(num_clients)
+    # A block of m has the factors 1 / (α + j) for the last m of j = 0, ..., J - 1.
+    earlier = np.arange(float(num_clients))
+    reaching = np.bincount(num_clients - counts, minlength=num_clients).cumsum().astype(float)
 
     def slope(log_concentration: float) -> float:
         alpha = math.exp(log_concentration)
         inverse = 1 / (alpha + earlier)
-        gamma = mass or len(counts) / (alpha * inverse.sum())
-        blocks = repeats @ (digamma(alpha + absent) - digamma(alpha + num_clients))
-        return len(counts) + alpha * (blocks - gamma * (earlier @ inverse**2))
+        gamma = mass or len(counts) / (alpha * np.add.reduce(inverse))
+        return len(counts) - alpha * (
+            reaching.dot(inverse) + gamma * earlier.dot(inverse * inverse)
+        )
 
     low, high = _LOG_CONCENTRATION_RANGE
     if slope(low) <= 0:
         return math.exp(low)
-    if sizes[-1] == 1 or slope(high) >= 0:
+    if reaching[-2] == 0 or slope(high) >= 0:
         return math.exp(high)
     return math.exp(brentq(slope, low, high, xtol=1e-6))

@@ -14,6 +14,9 @@ from tests.oracles import dense_log_marginal
 from torch_spahm import Fusion, Gaussian, InputError, families, fuse
 from torch_spahm.families import Family
 from torch_spahm.families.monte_carlo import _sobol
+from torch_spahm.search.arrays import library, send, to_host
+from torch_spahm.search.likelihoods.base import Pairs
+from torch_spahm.search.likelihoods.dispatch import likelihood_of
 
 every_source = pytest.mark.parametrize("name", SOURCES)
 
@@ -26,7 +29,7 @@ def fused(name):
 def test_no_family_is_left_out():
     exported = [getattr(families, name) for name in families.__all__]
     concrete = {
-        kind for kind in exported if isinstance(kind, type) and not kind.__abstractmethods__
+        kind for kind in exported if isinstance(kind, type(Family)) and not kind.__abstractmethods__
     }
     assert concrete <= {type(source.family) for source in SOURCES.values()}
     assert concrete <= {type(integral.family) for integral in INTEGRALS.values()}
@@ -77,12 +80,13 @@ def test_weighted_gains_equal_a_dense_gaussians(device):
     blocks = torch.stack([table[own].sum(0) for own in members])
     assert family.log_predictive(table[:3], blocks).cpu().numpy() == pytest.approx(expected)
 
-    # The search has compiled loops of its own for the same gains.
-    likelihood = family._likelihood(atoms, np.array([len(local)]))
-    table, pairs = likelihood.statistics(), np.tile(np.arange(3), (3, 1))
-    blocks = torch.stack([table[own].sum(0) for own in members])
-    gains = likelihood.gains(newcomers, blocks, pairs, table, np.full_like(pairs, -1))
-    assert gains == pytest.approx(expected)
+    # The search has steps of its own for the same gains.
+    likelihood = likelihood_of(family, atoms, np.array([len(local)]))
+    table = likelihood.statistics()
+    blocks = library(table).stack([table[own].sum(0) for own in members])
+    rows, hosts = send(np.stack(np.divmod(np.arange(9), 3)), table)
+    gains = likelihood.gains(Pairs.of(rows, hosts, blocks))
+    assert to_host(gains).reshape(3, 3) == pytest.approx(expected)
 
 
 @every_source
@@ -135,9 +139,7 @@ def test_save_and_load(name, tmp_path):
     assert loaded.match(local[0]).equal(fusion.assignments[0])
     # The stored values are the whole model: with nothing left to learn, they give the same score.
     again = fuse(local, family=loaded.family, prior=loaded.prior, warm_start=loaded)
-    # Only the product's Gaussian finds clients' scales, which are latent and so are fitted anew.
-    slack = 0.1 if name == "product" else 1e-6
-    assert again.log_joint == pytest.approx(fusion.log_joint, abs=slack)
+    assert again.log_joint == pytest.approx(fusion.log_joint, abs=1e-6)
 
 
 @every_source

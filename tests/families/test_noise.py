@@ -166,6 +166,24 @@ def test_correlated_strangers_stay_apart():
     assert fuse(strangers).counts.max() == 1
 
 
+def test_columns_that_nearly_repeat_one_another_get_a_prior_as_thin():
+    """The atoms lie on a plane in 12 columns. A prior that is held wide would overmatch them."""
+    rng = np.random.default_rng(0)
+    mixing = rng.normal(size=(2, 12))
+    centres = rng.normal(size=(40, 2)) @ mixing + rng.normal(0, 0.02, (40, 12))
+    truth = [rng.permutation(40)[:20] for _ in range(12)]
+    noises = [rng.normal(0, 0.2, (20, 2)) @ mixing + rng.normal(0, 0.02, (20, 12)) for _ in truth]
+    fusion = fuse([centres[held] + noise for held, noise in zip(truth, noises, strict=True)])
+    uniqueness = 1 - fusion.family.prior_loadings.square().sum(1)
+    assert uniqueness.median() < 0.01
+
+
+@pytest.mark.slow
+def test_skewed_and_correlated_class_means_are_matched(real_data):
+    problems = [class_means("voices", 10, 10, 20, seed=seed) for seed in range(20)]
+    assert np.mean([p.score(fuse(p.local_atoms).assignments) for p in problems]) > 0.59
+
+
 def test_repeated_warm_starts_do_not_collapse_the_atoms():
     local_atoms = class_means("digits", 30, 3, 6).local_atoms
     fusion = fuse(local_atoms)

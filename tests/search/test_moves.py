@@ -18,11 +18,9 @@ def test_no_move_lowers_the_log_joint_or_puts_a_client_in_a_block_twice(move, de
     moves_made = 0
     for seed in range(15):
         local_atoms, assignments = random_problem(seed, clients=7, most=4)
-        state = state_of(local_atoms, assignments, device)
         if move is merge:
-            state = state.relabel(
-                np.where(np.arange(len(state.labels)) % 2, state.labels, -1), state.statistics
-            )
+            assignments = [np.where(np.arange(len(own)) % 2, -1, own) for own in assignments]
+        state = state_of(local_atoms, assignments, device)
         before = oracles.log_joint(local_atoms, assignments_of(state), FAMILY, state.prior)
         while (later := moved(state, move)) is not state:
             assignments = assignments_of(later)

@@ -2,7 +2,6 @@ from itertools import product
 
 import numpy as np
 import pytest
-import torch
 from scipy.optimize import linear_sum_assignment
 
 from benchmarks.problems import simulated
@@ -10,6 +9,7 @@ from tests import oracles
 from tests.search.states import FAMILY, assignments_of, moved, options_of, random_problem, state_of
 from torch_spahm import fuse
 from torch_spahm.search import nearest
+from torch_spahm.search.arrays import to_host
 from torch_spahm.search.assignment import assign
 from torch_spahm.search.candidates import Candidates
 from torch_spahm.search.confidence import marginals
@@ -20,9 +20,9 @@ from torch_spahm.search.moves import rematch
 def test_each_hungarian_step_agrees_with_brute_force(seed, device):
     local_atoms, assignments = random_problem(seed, clients=3, most=3, width=1)
     state = state_of(local_atoms, assignments, device)
-    assignments, labels = assignments_of(state), state.labels.copy()
+    assignments, labels = assignments_of(state), to_host(state.labels).copy()
     proposals = rematch(state, options_of(state))
-    labels[proposals.rows] = proposals.targets
+    labels[to_host(proposals.rows)] = to_host(proposals.targets)
     proposed = np.split(labels, state.clients.offsets[1:-1])
 
     def with_client(client, labels):
@@ -76,11 +76,6 @@ def test_gains_that_are_kept_up_to_date_equal_fresh_ones():
         finite = np.isfinite(options.gains)
         expected = np.take_along_axis(table, options.blocks, 1)
         assert options.gains[finite] == pytest.approx(expected[finite])
-
-
-def test_the_largest_scores_are_those_of_topk():
-    scores = torch.randn(50, 40, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    assert nearest._largest(scores.numpy(), 6).tolist() == scores.topk(6).indices.tolist()
 
 
 def test_the_spatial_index_finds_the_same_matching(monkeypatch):

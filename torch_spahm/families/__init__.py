@@ -1,6 +1,7 @@
 """Likelihoods: how a global atom is drawn, and how clients' copies scatter around it."""
 
 from torch_spahm.families._hyperparameters import hyperparameter
+from torch_spahm.families._support import Violation
 from torch_spahm.families.base import Family
 from torch_spahm.families.binary_features import BinaryFeatures
 from torch_spahm.families.dirichlet_multinomial import DirichletMultinomial
@@ -22,6 +23,7 @@ __all__ = [
     "MonteCarloFamily",
     "NormalInverseWishart",
     "Product",
+    "Violation",
     "VonMisesFisher",
     "hyperparameter",
 ]

@@ -1,7 +1,9 @@
 """Declaring a family's hyperparameters, and checking the values that a user gives them."""
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +12,8 @@ from torch.distributions.constraints import Constraint
 
 from torch_spahm.errors import InputError
 from torch_spahm.families._support import in_words
+
+Declared = TypeVar("Declared")
 
 
 @dataclass(frozen=True)
@@ -70,3 +74,10 @@ def hyperparameter(
 def declarations(family: Any) -> dict[str, Declaration]:
     """Return the hyperparameters of a family, or of its class, by name."""
     return {f.name: f.metadata[Declaration] for f in fields(family) if Declaration in f.metadata}
+
+
+def with_values(family: Declared, values: Mapping[str, Any]) -> Declared:
+    """Replace fields without the constructor's checks, which would cut the gradient."""
+    changed = copy.copy(family)
+    vars(changed).update(values)
+    return changed

@@ -1,24 +1,19 @@
 """The family for word counts and probability vectors."""
 
-import math
 from collections.abc import Mapping
 from numbers import Real
 
-import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from torch_spahm.errors import InputError
 from torch_spahm.families._hyperparameters import Declaration
-from torch_spahm.families._neighbours import nearest_pairs
 from torch_spahm.families._special import log_rising_factorials
 from torch_spahm.families._support import Violation, first_violation
-from torch_spahm.families.base import Learner
 from torch_spahm.families.exponential import ExponentialFamily, unpack
 
 _SUM_TOLERANCE = 0.02
-_MAX_DRAWS = 1e9
-_MOST_GROWTH = 16
+MAX_DRAWS = 1e9
 
 
 class DirichletMultinomial(ExponentialFamily):
@@ -40,9 +35,9 @@ class DirichletMultinomial(ExponentialFamily):
         super().__post_init__()
         if self.draws is None:
             return
-        if not isinstance(self.draws, Real) or not 0 < float(self.draws) <= _MAX_DRAWS:
+        if not isinstance(self.draws, Real) or not 0 < float(self.draws) <= MAX_DRAWS:
             raise InputError(
-                f"DirichletMultinomial: expected draws above 0 and at most {_MAX_DRAWS:g}, "
+                f"DirichletMultinomial: expected draws above 0 and at most {MAX_DRAWS:g}, "
                 f"got {self.draws!r}."
             )
         object.__setattr__(self, "draws", float(self.draws))
@@ -78,13 +73,13 @@ class DirichletMultinomial(ExponentialFamily):
     def _posterior(self, total: Tensor) -> Tensor:
         return self.concentration + total.clamp(min=0)  # taking an atom out can leave -1e-16
 
-    def _violation(self, atoms: Tensor) -> Violation | None:
-        if violation := super()._violation(atoms):
+    def violation(self, atoms: Tensor) -> Violation | None:
+        if violation := super().violation(atoms):
             return violation
         sums = atoms.sum(1)
         if self.draws is not None:
             return first_violation(sums > 0, sums, "DirichletMultinomial expected a positive sum")
-        unit = _sum_to_one(atoms)
+        unit = sum_to_one(atoms)
         fractions = unit & (atoms.amax(1) < 1)
         if unit.all() or not fractions.any():
             return None
@@ -97,50 +92,10 @@ class DirichletMultinomial(ExponentialFamily):
         expected = "DirichletMultinomial expected counts, as other atoms are, not shares of a sum"
         return first_violation(~fractions, sums, expected, hint)
 
-    def _learner(self, atoms: Tensor, owners: Tensor) -> Learner:
-        if self.draws is not None or not _sum_to_one(atoms).all():
-            return super()._learner(atoms, owners)
-        draws = self._guessed(atoms)._likeliest_draws(atoms, owners)
-        learner = self._with({"draws": draws})._learner(atoms, owners)
-        learner.num_noise_parameters += 1
-        return learner
-
-    def _reach_upwards(self, atoms: Tensor) -> float:
-        # Fractions of a count are smoother than any real draws. They are likeliest at α = ∞, where
-        # nothing matches, while at the moment estimate that smoothness alone makes strangers match.
-        if self.draws is not None or (atoms % 1).any():
-            return math.log(_MOST_GROWTH)
-        return super()._reach_upwards(atoms)
-
-    def _likeliest_draws(self, shares: Tensor, owners: Tensor) -> float:
-        """Find the draws at which pairs of neighbours look most like pairs of copies.
-
-        The statistics depend on the draws, so these cannot be refitted during the search. Only
-        pairs are scored, since `fuse_likeliest` would make a whole search for each of 16 levels.
-        """
-        pairs = nearest_pairs(shares.sqrt(), owners)[::2]
-        if len(pairs) == 0:
-            return _MAX_DRAWS**0.5
-        first, second = shares[pairs].unbind(1)
-        least = max(2.0, float(self.concentration.sum()))
-        candidates = [min(least * 2**power, _MAX_DRAWS) for power in range(16)]
-        evidence = []
-        for draws in candidates:
-            both, *apart = (
-                self.log_normalizer(shares, draws * x) for x in (first + second, first, second)
-            )
-            empty = self.log_normalizer(shares, torch.zeros_like(first[0]))
-            evidence.append(both + empty - sum(apart))
-        best, choices = torch.stack(evidence).max(0)
-        # A pair that is plausible at no number of draws says nothing about the noise.
-        choices = choices[best > math.log(len(shares))].sort().values
-        # Nearest neighbours are closer than most copies are, so go by the loosest quarter of them.
-        return candidates[int(choices[len(choices) // 4]) if len(choices) else -1]
-
 
 def _shares(counts: Tensor) -> Tensor:
     return counts / counts.sum(-1, keepdim=True).clamp(min=1e-300)
 
 
-def _sum_to_one(atoms: Tensor) -> Tensor:
+def sum_to_one(atoms: Tensor) -> Tensor:
     return (atoms.sum(1) - 1).abs() <= _SUM_TOLERANCE

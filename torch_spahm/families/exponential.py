@@ -1,6 +1,5 @@
 """The short way to define a family: its statistics and its log-normaliser."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,16 +7,12 @@ from typing import Any, ClassVar, Self, dataclass_transform
 
 import torch
 from torch import Tensor
-from torch.distributions import constraints, transform_to
+from torch.distributions import constraints
 
 from torch_spahm.errors import InputError
-from torch_spahm.families._ascent import REACH, AscentLearner
-from torch_spahm.families._hyperparameters import declarations
-from torch_spahm.families._neighbours import some_rows
+from torch_spahm.families._hyperparameters import declarations, with_values
 from torch_spahm.families._support import Violation, first_violation, in_words
-from torch_spahm.families.base import Family, Learner
-
-_NUM_PROBES = 64
+from torch_spahm.families.base import Family
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -83,67 +78,9 @@ class ExponentialFamily(Family):
         count, _, total = unpack(blocks)
         return self._complete(blocks).posterior_mean(count, total)
 
-    def _violation(self, atoms: Tensor) -> Violation | None:
+    def violation(self, atoms: Tensor) -> Violation | None:
         expected = f"{type(self).__name__} expected {in_words(self.support)}"
         return first_violation(self.support.check(atoms), atoms, expected)
-
-    def _learner(self, atoms: Tensor, owners: Tensor) -> Learner:
-        unset = {n: d for n, d in declarations(self).items() if getattr(self, n) is None}
-        guess = self._guessed(atoms)
-        free = {name: declared for name, declared in unset.items() if declared.refit != "never"}
-        probe = guess.statistics(atoms[some_rows(atoms, _NUM_PROBES)])
-        if (shape := tuple(guess.log_normalizer(*unpack(probe[[0, 0]])[::2]).shape)) != (2,):
-            raise InputError(
-                f"{type(self).__name__}: expected log_normalizer to return shape (2,) for 2 "
-                f"blocks, got {shape}. Sum over the columns with .sum(-1)."
-            )
-        if not guess.log_marginal(probe).isfinite().all():
-            raise InputError(
-                f"{type(self).__name__}: expected a finite log marginal at {guess}. "
-                "Check the hyperparameters, `support` and `log_normalizer`."
-            )
-        if not free:
-            return Learner([guess])
-        return AscentLearner(atoms, owners, free, guess._moved, self._reach_upwards(atoms))
-
-    def _reach_upwards(self, atoms: Tensor) -> float:
-        """Return the log of the most by which a positive hyperparameter may exceed its guess."""
-        return REACH
-
-    def _guessed(self, atoms: Tensor) -> Self:
-        """Return this family with every hyperparameter set, at full shape, beside the atoms."""
-        width, values = atoms.shape[1], {}
-        for name in declarations(self):
-            if (value := getattr(self, name)) is not None:
-                if value.shape not in ((), (1,), (width,), (width, width)):
-                    raise InputError(
-                        f"{type(self).__name__}: expected {name} to fit atoms of width {width}, "
-                        f"got shape {tuple(value.shape)}."
-                    )
-                values[name] = value.to(atoms.device)
-        values = {**self._with(values).guess(atoms), **values}
-        with torch.inference_mode(False):
-            for name, declared in declarations(self).items():
-                value = values.get(name, declared.neutral(atoms))
-                value = torch.as_tensor(value, dtype=atoms.dtype, device=atoms.device)
-                if value.ndim < 2:
-                    value = value.expand(width) if declared.ndim else value.reshape(())
-                values[name] = value.clone()
-        return self._with(values)
-
-    def _moved(self, steps: Mapping[str, Tensor]) -> Self:
-        """Return the family that lies these unconstrained steps away."""
-        declared, values = declarations(self), {}
-        for name, step in steps.items():
-            constrain = transform_to(declared[name].constraint)
-            values[name] = constrain(constrain.inv(getattr(self, name)) + step)
-        return self._with(values)
-
-    def _with(self, values: Mapping[str, Any]) -> Self:
-        """Replace fields without the constructor's checks, which would cut the gradient."""
-        changed = copy.copy(self)
-        vars(changed).update(values)
-        return changed
 
     def _complete(self, like: Tensor) -> Self:
         """Return this family on the device of `like`, or refuse if it has values yet to learn."""
@@ -152,7 +89,7 @@ class ExponentialFamily(Family):
             raise InputError(
                 f"This {type(self).__name__} has values yet to learn. Use a fusion's `family`."
             )
-        return self._with({name: value.to(like.device) for name, value in values.items()})
+        return with_values(self, {name: value.to(like.device) for name, value in values.items()})
 
 
 def unpack(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:

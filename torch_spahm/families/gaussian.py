@@ -2,22 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torch_spahm.errors import InputError
-from torch_spahm.families import _scales
 from torch_spahm.families._covariance import Covariance, Spread
 from torch_spahm.families._gaussian_correlated import CorrelatedGaussian
-from torch_spahm.families._gaussian_learner import GaussianLearner
 from torch_spahm.families._gaussian_maths import MAX_WEIGHT, MIN_WEIGHT, CentredGaussian
 from torch_spahm.families._gaussian_weighted import WeightedGaussian
-from torch_spahm.families._likelihood import Likelihood
 from torch_spahm.families._support import Violation, first_violation
-from torch_spahm.families.base import Family, Learner
+from torch_spahm.families.base import Family
 
 PerColumn = float | Sequence[float] | Tensor
 
@@ -79,7 +75,7 @@ class Gaussian(Family):
                 object.__setattr__(self, name, _checked_loadings(name, value))
 
     def statistics(self, atoms: Tensor) -> Tensor:
-        return self._complete(atoms.shape[-1] - self.weighted, atoms.device).statistics(atoms)
+        return formulas(self, atoms.shape[-1] - self.weighted, atoms.device).statistics(atoms)
 
     def log_marginal(self, blocks: Tensor) -> Tensor:
         return self._for_blocks(blocks).log_marginal(blocks)
@@ -90,7 +86,7 @@ class Gaussian(Family):
     def estimate(self, blocks: Tensor) -> Tensor:
         return self._for_blocks(blocks).estimate(blocks)
 
-    def _violation(self, atoms: Tensor) -> Violation | None:
+    def violation(self, atoms: Tensor) -> Violation | None:
         if not self.weighted:
             return None
         last, weights = atoms.shape[1] - 1, atoms[:, -1]
@@ -104,128 +100,59 @@ class Gaussian(Family):
         )
         return found and found._replace(column=last)
 
-    def _alone(self, atoms: Tensor) -> Tensor:
-        return self._values(atoms)
-
-    def _outliers(self, atoms: Tensor) -> Tensor:
-        if self.prior_variance is None:
-            return _scales.lone_outliers(self._values(atoms))
-        return super()._outliers(atoms)
-
-    def _far_clients(self, atoms: Tensor, sizes: np.ndarray) -> np.ndarray:
-        if self.prior_variance is None:
-            return _scales.far_clients(self._values(atoms), sizes)
-        return super()._far_clients(atoms, sizes)
-
-    def _likelihood(self, atoms: Tensor, sizes: np.ndarray) -> Likelihood:
-        plain = self._independent(atoms.shape[1] - self.weighted, atoms.device)
-        return self._likelihood_at(plain, None, atoms, sizes, self._typical_weight(atoms))
-
-    def _likelihood_at(
-        self,
-        start: CentredGaussian,
-        learner: GaussianLearner | None,
-        atoms: Tensor,
-        sizes: np.ndarray,
-        weight: float,
-    ) -> Likelihood:
-        # It imports numba, which is slow.
-        from torch_spahm.families._gaussian_likelihood import GaussianLikelihood, Table
-
-        table = Table(atoms, start.origin, sizes, weight)
-        return GaussianLikelihood.of(self, learner, table, self._spread(start, weight))
-
-    def _typical_weight(self, atoms: Tensor) -> float:
-        return float(atoms[:, -1].median()) if self.weighted else 1.0
-
-    def _learner(self, atoms: Tensor, owners: Tensor) -> Learner:
-        return GaussianLearner(self, atoms, owners)
-
-    @property
-    def _freedoms(self) -> tuple[float | None, float | None]:
-        unset = None if self.noise_variance is None else math.inf
-        own, client = self.degrees_of_freedom, self.client_degrees_of_freedom
-        return unset if own is None else float(own), unset if client is None else float(client)
-
-    @property
-    def _is_correlated(self) -> bool:
-        return self.prior_loadings is not None or self.noise_loadings is not None
-
-    def _spread(self, plain: CentredGaussian, weight: float) -> Spread:
-        """Join the loadings to the values of `plain`, for a copy of this weight."""
-        values = torch.stack([plain.offset, plain.prior_variance, plain.noise_variance / weight])
-        offset, *variances = values.cpu().numpy()
-        covariances = []
-        for name, variance in zip(_LOADINGS, variances, strict=True):
-            if (loadings := getattr(self, name)) is None:
-                covariances.append(Covariance.diagonal(variance))
-            elif len(loadings) == len(variance):
-                covariances.append(Covariance(variance, loadings.cpu().numpy()))
-            else:
-                raise InputError(
-                    f"Gaussian: expected {name} to have {len(variance)} rows, one for each column "
-                    f"of the atoms, got {len(loadings)}."
-                )
-        return Spread(offset, *covariances)
-
-    def _with(
-        self, spread: Spread, freedoms: tuple[float, float], origin: Tensor, weight: float
-    ) -> "Gaussian":
-        """Fill in what is unset, from a `spread` that is for a copy of this weight."""
-
-        def tensor(values: np.ndarray) -> Tensor:
-            return torch.as_tensor(values, device=origin.device)
-
-        prior, noise = spread.prior, spread.noise
-        learned = (
-            origin + tensor(spread.offset),
-            tensor(prior.variance),
-            tensor(noise.variance * weight),
-        )
-        given = self._columns(len(origin), origin.device)
-        values = [new if old is None else old for old, new in zip(given, learned, strict=True)]
-        own, client = self._freedoms
-        return replace(
-            self,
-            mean=values[0],
-            prior_variance=values[1],
-            noise_variance=values[2],
-            degrees_of_freedom=own or freedoms[0],
-            client_degrees_of_freedom=client or freedoms[1],
-            prior_loadings=tensor(prior.loadings) if prior.rank else None,
-            noise_loadings=tensor(noise.loadings) if noise.rank else None,
-        )
-
-    def _values(self, atoms: Tensor) -> Tensor:
-        return atoms[:, :-1] if self.weighted else atoms
-
     def _for_blocks(self, blocks: Tensor) -> Family:
-        return self._complete(blocks.shape[-1] // 2 - self.weighted, blocks.device)
+        return formulas(self, blocks.shape[-1] // 2 - self.weighted, blocks.device)
 
-    def _columns(self, width: int, device: torch.device) -> list[Tensor | None]:
-        columns: list[Tensor | None] = []
-        for name in _NAMES:
-            value = getattr(self, name)
-            if value is not None and value.numel() not in (1, width):
-                raise InputError(
-                    f"Gaussian: expected {name} to hold 1 value or {width}, one for each column "
-                    f"of the atoms, got {value.numel()}."
-                )
-            columns.append(None if value is None else value.to(device).expand(width))
-        return columns
 
-    def _complete(self, width: int, device: torch.device) -> Family:
-        plain = self._independent(width, device)
-        return (
-            CorrelatedGaussian.of(plain, self._spread(plain, 1)) if self._is_correlated else plain
-        )
+def formulas(family: Gaussian, width: int, device: torch.device) -> Family:
+    """Return the formulas of a family that has all its values, for atoms of `width` values."""
+    plain = uncorrelated(family, width, device)
+    return CorrelatedGaussian.of(plain, spread_of(family, plain)) if has_loadings(family) else plain
 
-    def _independent(self, width: int, device: torch.device) -> CentredGaussian:
-        mean, prior, noise = self._columns(width, device)
-        if mean is None or prior is None or noise is None:
-            raise InputError("This Gaussian has values yet to learn. Use a fusion's `family`.")
-        kind = WeightedGaussian if self.weighted else CentredGaussian
-        return kind(mean, torch.zeros_like(mean), prior, noise)
+
+def has_loadings(family: Gaussian) -> bool:
+    return family.prior_loadings is not None or family.noise_loadings is not None
+
+
+def given_columns(family: Gaussian, width: int, device: torch.device) -> list[Tensor | None]:
+    """Return the mean and the two variances, each (D,), or None for one that is unset."""
+    columns: list[Tensor | None] = []
+    for name in _NAMES:
+        value = getattr(family, name)
+        if value is not None and value.numel() not in (1, width):
+            raise InputError(
+                f"Gaussian: expected {name} to hold 1 value or {width}, one for each column "
+                f"of the atoms, got {value.numel()}."
+            )
+        columns.append(None if value is None else value.to(device).expand(width))
+    return columns
+
+
+def uncorrelated(family: Gaussian, width: int, device: torch.device) -> CentredGaussian:
+    """Return the `formulas` that the family would have without its loadings."""
+    mean, prior, noise = given_columns(family, width, device)
+    if mean is None or prior is None or noise is None:
+        raise InputError("This Gaussian has values yet to learn. Use a fusion's `family`.")
+    kind = WeightedGaussian if family.weighted else CentredGaussian
+    return kind(mean, torch.zeros_like(mean), prior, noise)
+
+
+def spread_of(family: Gaussian, plain: CentredGaussian, weight: float = 1) -> Spread:
+    """Join the family's loadings to the values of `plain`, for a copy of this weight."""
+    values = torch.stack([plain.offset, plain.prior_variance, plain.noise_variance / weight])
+    offset, *variances = values.cpu().numpy()
+    covariances = []
+    for name, variance in zip(_LOADINGS, variances, strict=True):
+        if (loadings := getattr(family, name)) is None:
+            covariances.append(Covariance.diagonal(variance))
+        elif len(loadings) == len(variance):
+            covariances.append(Covariance(variance, loadings.cpu().numpy()))
+        else:
+            raise InputError(
+                f"Gaussian: expected {name} to have {len(variance)} rows, one for each column "
+                f"of the atoms, got {len(loadings)}."
+            )
+    return Spread(offset, *covariances)
 
 
 def _as_tensor(name: str, value: PerColumn) -> Tensor:

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from torch_spahm.errors import InputError
-from torch_spahm.families import _scales
+from torch_spahm.families._columns import Columns
 from torch_spahm.families._hyperparameters import Declaration
 from torch_spahm.families._special import log_wishart_normalizer
 from torch_spahm.families.exponential import ExponentialFamily, unpack
@@ -64,7 +63,7 @@ class NormalInverseWishart(ExponentialFamily):
                 f"NormalInverseWishart: the covariances of {num_atoms:,} atoms of width {width:,} "
                 f"need more than the limit of {_MAX_STATISTICS:,} values. Use Gaussian."
             )
-        columns = _scales.Columns.of(atoms)
+        columns = Columns.of(atoms)
         freedom = 2.0 * width + 2 if self.degrees_of_freedom is None else self.degrees_of_freedom
         if freedom <= width - 1:
             raise InputError(
@@ -128,27 +127,6 @@ class NormalInverseWishart(ExponentialFamily):
         scale = prior + (total[..., places] - first.unsqueeze(-1) * offset.unsqueeze(-2))
         freedom = self.degrees_of_freedom + count
         return Posterior(offset, precision.squeeze(-1), freedom.squeeze(-1), scale)
-
-    def _moved(self, steps: Mapping[str, Tensor]) -> Self:
-        moved = super()._moved(steps)
-        if "degrees_of_freedom" not in steps:
-            return moved
-        # Above D + 1, Σ has a mean. A learned Ψ keeps pace with ν, or the two form a narrow ridge.
-        least = len(self.mean) + 1
-        freedom = least + (self.degrees_of_freedom - least) * steps["degrees_of_freedom"].exp()
-        pace = freedom / self.degrees_of_freedom if "scale" in steps else 1
-        return moved._with({"degrees_of_freedom": freedom, "scale": moved.scale * pace})
-
-    def _outliers(self, atoms: Tensor) -> Tensor:
-        return _scales.lone_outliers(atoms) if self.mean is None else super()._outliers(atoms)
-
-    def _far_clients(self, atoms: Tensor, sizes: np.ndarray) -> np.ndarray:
-        if self.mean is None:
-            return _scales.far_clients(atoms, sizes)
-        return super()._far_clients(atoms, sizes)
-
-    def _alone(self, atoms: Tensor) -> Tensor:
-        return atoms
 
 
 def _cholesky(scale: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ class VonMisesFisher(ExponentialFamily):
         direction = _unit(self.mean_direction.expand(total.shape[-1]))
         return self.prior_concentration * direction + self.concentration * total
 
-    def _violation(self, atoms: Tensor) -> Violation | None:
+    def violation(self, atoms: Tensor) -> Violation | None:
         if atoms.shape[1] < 2:
             hint = "Give an angle as its cosine and sine."
             return Violation(0, None, f"VonMisesFisher expected 2 columns or more, got 1. {hint}")

@@ -3,12 +3,13 @@
 Throughout, `offsets`, (J + 1,), cuts N rows into clients. `blocks`, (N, k), lists each atom's
 candidates, and `gains`, (N, k), what it gains by joining one over opening a block of its own.
 SciPy's solvers take one client a call and all of its pairs, which costs several times as much.
+Each step depends on the last, so this runs on the host whatever the device.
 """
 
 import numpy as np
 
 from torch_spahm._compiled import compiled
-from torch_spahm.search.clients import Floats, Indices
+from torch_spahm.search.arrays import Floats, Indices
 
 
 @compiled()
@@ -24,6 +25,17 @@ def assign(offsets: Indices, blocks: Indices, gains: Floats) -> Indices:
     reached = np.empty(size, np.int64)  # the settled blocks, and then the frontier
     for client in range(len(offsets) - 1):
         for source in range(offsets[client], offsets[client + 1]):
+            # Most atoms like a free block best, and need no search.
+            favourite, best = -1, 0.0
+            for choice in range(blocks.shape[1]):
+                profit = gains[source, choice] - prices[np.uintp(blocks[source, choice])]
+                favourite, best = choice if profit > best else favourite, max(best, profit)
+            if favourite < 0:
+                continue
+            if holders[blocks[source, favourite]] < 0:
+                holders[blocks[source, favourite]] = source
+                choices[source], profits[source] = favourite, best
+                continue
             # Dijkstra's search ends at a free block, or at an atom that gives way and opens one.
             row, length, num_settled, num_reached = source, 0.0, 0, 0
             shortest, last_row, last_block = 0.0, source, -1
@@ -75,22 +87,6 @@ def assign(offsets: Indices, blocks: Indices, gains: Floats) -> Indices:
             for block in blocks[row]:
                 holders[block], prices[block] = -1, 0.0
     return choices
-
-
-@compiled()
-def find_holders(offsets: Indices, labels: Indices, blocks: Indices) -> Indices:
-    """Return the atom that each atom's own client has in each of its `blocks`, or -1: (N, k)."""
-    found, holders = np.empty_like(blocks), np.full(max(labels.max(), blocks.max()) + 1, -1)
-    for client in range(len(offsets) - 1):
-        rows = range(offsets[client], offsets[client + 1])
-        for row in rows:
-            holders[labels[row]] = row
-        for row in rows:
-            for choice in range(blocks.shape[1]):
-                found[row, choice] = holders[blocks[row, choice]]
-        for row in rows:
-            holders[labels[row]] = -1
-    return found
 
 
 @compiled()

@@ -4,15 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from scipy.special import gammaln
-from torch import Tensor
 
-from torch_spahm.families._likelihood import Floats as Floats
-from torch_spahm.families._likelihood import Indices as Indices
-
-Flags = NDArray[np.bool_]
+from torch_spahm.search.arrays import Array, Flags, Indices, on_host, send
 
 
 @dataclass(frozen=True)
@@ -33,6 +27,18 @@ class Clients:
     def owners(self) -> Indices:
         """(N,) each atom's client."""
         return np.repeat(np.arange(len(self)), self.sizes)
+
+    def owners_beside(self, like: Array) -> Array:
+        """Return `owners` where `like` is. They are sent there only once."""
+        if on_host(like):
+            return self.owners
+        if like.device not in self._sent:
+            self._sent[like.device] = send(self.owners, like)
+        return self._sent[like.device]
+
+    @cached_property
+    def _sent(self) -> dict[object, Array]:
+        return {}
 
     @cached_property
     def log_orderings(self) -> float:
@@ -56,22 +62,3 @@ class Clients:
         sizes = self.sizes[chosen]
         shifts = self.offsets[chosen] - (sizes.cumsum() - sizes)
         return np.arange(sizes.sum()) + np.repeat(shifts, sizes)
-
-
-def send(values: np.ndarray, like: Tensor) -> Tensor:
-    """Put host values on the device of `like`."""
-    return torch.from_numpy(values).to(like.device)
-
-
-def take(table: Tensor, rows: Indices) -> Tensor:
-    """Return ``table[rows]`` for rows (n,), by the operation that is fastest at it."""
-    return table.index_select(0, send(rows, table))
-
-
-def select(table: Tensor, flags: Flags) -> Tensor:
-    """Return the flagged rows, without a copy if that is all of them."""
-    return table if flags.all() else take(table, np.flatnonzero(flags))
-
-
-def to_host(values: Tensor) -> np.ndarray:
-    return values.cpu().numpy()

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from torch_spahm.search.clients import send
+from torch_spahm.search.arrays import fetch, library, send
 from torch_spahm.search.state import MIN_GAIN, State
 
 
@@ -15,12 +15,13 @@ def combine(state: State, other: State) -> State:
     joint is a sum over blocks, so each region is settled on its own. Returns `state` if none is.
     """
     ours, size = len(state.counts), len(state.counts) + len(other.counts)
-    links = (state.labels, ours + other.labels)
-    graph = coo_array((np.ones(len(state.labels)), links), shape=(size, size))
+    terms = -state.scores, state.score(other.blocks, other.counts)
+    own, theirs, *scores = fetch(state.labels, ours + other.labels, *terms)
+    graph = coo_array((np.ones(len(own)), (own, theirs)), shape=(size, size))
     _, regions = connected_components(graph, directed=False)
-    scores = np.append(-state.scores, state.score(other.blocks, other.counts))
-    adopted = (np.bincount(regions, scores) > MIN_GAIN)[regions[state.labels]]
+    adopted = (np.bincount(regions, np.concatenate(scores)) > MIN_GAIN)[regions[own]]
     if not adopted.any():
         return state
-    statistics = other.statistics.where(send(adopted[:, None], state.blocks), state.statistics)
-    return state.relabel(np.where(adopted, links[1], links[0]), statistics)
+    where, flags = library(state.labels).where, send(adopted, state.labels)
+    statistics = where(flags[:, None], other.statistics, state.statistics)
+    return state.relabel(where(flags, ours + other.labels, state.labels), statistics, size)

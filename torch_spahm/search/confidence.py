@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from torch_spahm._compiled import compiled
-from torch_spahm.search.clients import Floats, Indices
+from torch_spahm.search.arrays import Floats, Indices
 
 # Taking the other clients' matches as known overstates the log odds. These map them to how often
 # a match is right (Platt scaling), and come from `python -m benchmarks.calibration --fit`.

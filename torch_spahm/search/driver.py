@@ -5,23 +5,24 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from torch_spahm.families._likelihood import Likelihood
-from torch_spahm.families.base import Learner
 from torch_spahm.prior import BetaBernoulli, BlockPrior
 from torch_spahm.search import moves
-from torch_spahm.search.clients import Clients, Indices
+from torch_spahm.search.arrays import Indices, to_host
+from torch_spahm.search.clients import Clients
 from torch_spahm.search.climb import climb
 from torch_spahm.search.combine import combine
+from torch_spahm.search.likelihoods.base import Likelihood
+from torch_spahm.search.likelihoods.plain import Learner
 from torch_spahm.search.nearest import is_indexed
 from torch_spahm.search.place import place
 from torch_spahm.search.resize import resize
 from torch_spahm.search.state import State
 from torch_spahm.search.sweep import Sweep
-from torch_spahm.search.transfer import Appraisal
+from torch_spahm.search.transfer import Appraisal, Proposals
 
 _PILOT_CLIENTS = 16
 _PILOT_ATOMS = 500
-_PILOT_STEPS = 3
+_PILOT_STEPS = 2
 _SMALL_PROBLEM = 200
 _PATIENCE = 3  # steps like the last, within which a climb has to catch up
 _BEYOND_CHANCE = 5.0
@@ -42,6 +43,7 @@ class Search:
     max_iterations: int
     rng: np.random.Generator
     sweep: Sweep = field(default_factory=Sweep)
+    _apart: dict[int, State] = field(default_factory=dict)  # by the number of atoms
 
     def run(self, restarts: int, warm_labels: Indices | None = None) -> tuple[State, bool]:
         """Return the best state found, and whether its climb came to an end."""
@@ -87,8 +89,10 @@ class Search:
         if pilot is not clients:
             likelihood, order = state.likelihood.first(clients.num_atoms), np.arange(size, occupied)
             state, sweep.width = place(clients, likelihood, state.prior, order, state, sweep.width)
+            state, converged = state.fitted(self.given), False
+        if not converged and (pilot is clients or clients.num_atoms > 2 * pilot.num_atoms):
             # The first fit is biased by the tails that newcomers are allowed. A sweep costs more.
-            state, converged = state.fitted(self.given).refit(self.given), False
+            state = state.refit(self.given)
         return (state, True) if converged else self.climb(state)
 
     def _sparse(self) -> tuple[State, bool]:
@@ -131,11 +135,11 @@ class Search:
 
     def _restart(self, best: State) -> tuple[State, bool]:
         """Climb again from far away, and keep whatever parts come out better."""
-        halves = moves.split(best, self.sweep.options(best), every=True)
+        halves = Proposals.by_block(best, moves.split(best, self.sweep.options(best), every=True))
         rivals = [self._place(best.clients, best.likelihood, best.prior)]
         if len(halves.rows):
             appraisal = Appraisal(best, halves)
-            rivals.append(appraisal.carry_out(np.arange(len(appraisal.rises))))
+            rivals.append(appraisal.carry_out(appraisal.in_use))
         for rival in rivals:
             best = combine(best, self.climb(rival, refit=False)[0])
         return self.climb(best.refit(self.given))
@@ -169,11 +173,13 @@ class Search:
             cost += (len(sizes) - 1) / 2 * np.log(max(evenness, 1))
         clients, alone = state.clients, np.arange(len(state.labels))
         start = self.starts[0].first(clients.num_atoms)
-        apart = self._fitted(clients, alone, start)
+        if len(alone) not in self._apart:
+            self._apart[len(alone)] = self._fitted(clients, alone, start)
+        apart = self._apart[len(alone)]
         # A few clusters in many columns are also a few factors. They are read as clusters.
         if state.log_joint < apart.log_joint + cost and (simpler := start.simpler()):
             shared, unshared = (
-                self._fitted(clients, each, simpler) for each in (state.labels, alone)
+                self._fitted(clients, each, simpler) for each in (to_host(state.labels), alone)
             )
             if shared.log_joint >= unshared.log_joint + cost:
                 return state

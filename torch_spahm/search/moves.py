@@ -1,13 +1,35 @@
-"""The four kinds of move. Each only proposes: `transfer` decides."""
+"""The four kinds of move. Each only proposes: `transfer` decides.
+
+All but `rematch` move atoms out of one block at a time, and return the targets that
+`Proposals.by_block` takes.
+"""
 
 import numpy as np
 from torch import Tensor
 
-from torch_spahm._moments import sum_by_label
-from torch_spahm.search.assignment import assign, find_chains, find_holders
+from torch_spahm._compiled import compiled
+from torch_spahm.search.arrays import (
+    Array,
+    Flags,
+    Floats,
+    arange,
+    at_least,
+    count_labels,
+    fetch,
+    flagged,
+    full,
+    library,
+    send,
+    take,
+    total_by_label,
+    twin,
+)
+from torch_spahm.search.assignment import assign, find_chains
 from torch_spahm.search.candidates import Options
-from torch_spahm.search.clients import Floats, Indices, take
-from torch_spahm.search.state import State, open_blocks
+from torch_spahm.search.holders import find_holders
+from torch_spahm.search.likelihoods.base import Pairs
+from torch_spahm.search.state import State, argmax_by_label
+from torch_spahm.search.sums import sum_rows
 from torch_spahm.search.transfer import Proposals
 
 _SLACK = 10.0  # the nats that a first estimate may be short by, as noise scales and means adapt
@@ -17,107 +39,109 @@ _FORCE = 1e9  # outweighs any gain, and leaves its differences a few digits
 def rematch(state: State, options: Options, keep_count: bool = False) -> Proposals:
     """Take each client's atoms out, and put them back by one linear assignment.
 
-    The change falls into chains, along which each atom takes the place of the next.
+    The change falls into chains, along which each atom takes the place of the next. The host gets
+    the options of only those clients that have an atom which would rather be elsewhere.
     """
-    gains, is_alone = options.gains, state.counts[state.labels] == 1
+    gains, is_alone, owners = options.gains, state.block_sizes == 1, state.owners
     if keep_count:
-        gains = np.where(is_alone[:, None], -np.inf, gains + _FORCE)
-    choices = assign(state.clients.offsets, options.blocks, gains)
-    rows = np.flatnonzero(choices != np.where(is_alone, -1, 0))
-    picked, displaced = (rows, choices[rows]), np.full(len(choices), -1)
-    opens = choices[rows] < 0
-    displaced[rows] = np.where(opens, -1, options.holders[picked])
-    targets = open_blocks(np.where(opens, -1, options.blocks[picked]), len(state.counts))
-    return Proposals(rows, targets, find_chains(displaced)[rows], displaced[rows])
+        gains = library(gains).where(is_alone[:, None], -np.inf, gains + _FORCE)
+    restless = total_by_label(_would_move(gains, is_alone), owners, len(state.clients)) > 0
+    if len(rows := flagged(take(restless, owners))) == 0:
+        return Proposals(rows, rows, rows, rows, 0)
+    rows, blocks, gains = fetch(rows, take(options.blocks, rows), take(gains, rows))
+
+    owners, is_alone = state.clients.owners[rows], gains[:, 0] == -np.inf
+    choices = assign(np.append(0, np.bincount(owners).cumsum()), blocks, gains)
+    movers = np.flatnonzero(choices + is_alone)
+    opens, hosts = choices[movers] < 0, blocks[movers, choices[movers]]
+    # Whoever a mover displaces is a mover too.
+    ousted = find_holders(
+        owners[movers], blocks[movers, 0], hosts.reshape(-1, 1), len(state.counts)
+    )
+    ousted, rows = np.where(opens, -1, ousted[:, 0]), rows[movers]
+    displaced = np.where(ousted < 0, -1, rows[ousted])
+    targets = np.where(opens, len(state.counts) + rows, hosts)
+    fields = send(np.stack([rows, targets, find_chains(ousted), displaced]), state.labels)
+    return Proposals._make([*fields, len(rows)])
 
 
-def merge(state: State, options: Options) -> Proposals:
+def merge(state: State, options: Options) -> Array:
     """Pour each block into the free block that any of its atoms likes best.
 
     An atom whose client is in both stays behind. A target that even the keenest atom plainly
     shuns is left out, since the whole block is surer of where it lies than any one atom.
     """
-    favourites, gains = _best_free(options)
-    keenest = _argmax_by_label(gains, state.labels, len(state.counts))[state.labels]
-    targets = favourites[keenest]
-    holders = find_holders(state.clients.offsets, state.labels, targets[:, None].copy())
-    rows = np.flatnonzero((holders[:, 0] < 0) & (gains[keenest] > -_SLACK))
-    return Proposals.by_block(state, rows, targets[rows])
+    (favourites, gains), labels, count = options.best_free, state.labels, len(state.counts)
+    keenest = argmax_by_label(gains, labels, count)
+    targets, is_keen = take(favourites[keenest], labels), take(gains[keenest] > -_SLACK, labels)
+    holders = find_holders(state.owners, labels, targets.reshape(-1, 1), count)
+    return library(labels).where((holders[:, 0] < 0) & is_keen, targets, -1)
 
 
-def dissolve(state: State, options: Options, largest: int) -> Proposals:
+def dissolve(state: State, options: Options, largest: int) -> Array:
     """Send each atom of a block of up to `largest` to the best block free of its client."""
-    favourites, gains = _best_free(options)
-    rows = np.flatnonzero(state.counts[state.labels] <= largest)
-    targets = np.where(gains[rows] > 0, favourites[rows], -1)
-    return Proposals.by_block(state, rows, open_blocks(targets, len(state.counts)))
+    (favourites, gains), sizes, where = (
+        options.best_free,
+        state.block_sizes,
+        library(state.labels).where,
+    )
+    opened = where(sizes > 1, len(state.counts) + arange(len(sizes), sizes), -1)
+    return where(sizes <= largest, where(gains > 0, favourites, opened), -1)
 
 
-def pour(state: State, options: Options) -> Proposals:
+def pour(state: State, options: Options) -> Array:
     """Like `dissolve`, for every block whose atoms all have somewhere to go, whatever it costs."""
-    favourites, gains = _best_free(options)
-    stuck = np.bincount(state.labels, gains == -np.inf) > 0
-    rows = np.flatnonzero(~stuck[state.labels])
-    return Proposals.by_block(state, rows, favourites[rows])
+    favourites, gains = options.best_free
+    stuck = total_by_label(gains == -np.inf, state.labels, len(state.counts)) > 0
+    return library(stuck).where(stuck[state.labels], -1, favourites)
 
 
-def split(state: State, options: Options, every: bool = False) -> Proposals:
+def split(state: State, options: Options, every: bool = False) -> Array:
     """Cut blocks in two. The sides grow from the strangest atom and the one least like that.
 
     Unless `every` block is wanted, those whose sides are plainly worse than the whole are left out.
     """
-    rows = np.flatnonzero(state.counts[state.labels] > 1)
+    rows, wanted, count = at_least(state.block_sizes > 1), state.counts > 1, len(state.counts)
+    targets = full(len(state.labels), -1, rows)
     if len(rows) == 0:
-        return Proposals.by_block(state, rows, rows)
-    labels, count = state.labels[rows], len(state.counts)
+        return targets
+    xp, labels, table = library(rows), take(state.labels, rows), state.statistics
 
-    def gains(sides: Tensor, pairs: Indices) -> Floats:
-        return state.likelihood.gains(rows, sides, pairs, sides, np.full_like(pairs, -1))
+    def gains(sides: Array, hosts: Array) -> Array:
+        return state.likelihood.gains(Pairs.of(rows, hosts, sides))
 
-    first = _argmax_by_label(-options.gains[rows, 0], labels, count)
-    unlikeness = -gains(take(state.statistics, rows[first]), labels[:, None])[:, 0]
-    unlikeness[first[labels]] = -np.inf
-    second = _argmax_by_label(unlikeness, labels, count)
-    leaves = -unlikeness > gains(take(state.statistics, rows[second]), labels[:, None])[:, 0]
+    first = rows[argmax_by_label(-options.gains[rows, 0], labels, count)]
+    is_first, likeness = rows == take(first, labels), gains(take(table, first), labels)
+    second = rows[argmax_by_label(xp.where(is_first, -np.inf, -likeness), labels, count)]
+    is_second = rows == take(second, labels)
     # One step of two-means, with the seeds held so that neither side empties.
-    leaves[first[labels]], leaves[second[labels]] = True, False
-    halves, seeds = 2 * state.labels, rows[np.append(first[labels], second[labels])]
-    halves[rows] += leaves
-    sides = sum_by_label(state.statistics, halves, 2 * count)
+    halves = 2 * state.labels
+    halves[rows] += is_first | (~is_second & (likeness > gains(take(table, second), labels)))
+    sides = sum_rows(table, halves, 2 * count)
     if not every:
-        scores = state.score(sides, np.bincount(halves, minlength=2 * count)).reshape(-1, 2).sum(1)
-        hopeful = (scores > state.scores - _SLACK)[labels]
-        rows, labels = rows[hopeful], labels[hopeful]
-    fit = gains(sides, np.column_stack([2 * labels, 2 * labels + 1]))
-    rows = rows[
-        np.where(np.isin(rows, seeds, kind="table"), halves[rows] % 2, fit[:, 1] > fit[:, 0]) == 1
-    ]
-    return Proposals.by_block(state, rows, state.labels[rows] + count)
-
-
-def either(first: Proposals, second: Proposals, num_blocks: int) -> Proposals:
-    """Put two sets of proposals by block side by side, to be judged in one pass."""
-    shift = first.targets.max(initial=num_blocks)
-    targets = np.where(second.targets < num_blocks, second.targets, second.targets + shift)
-    return Proposals(
-        np.append(first.rows, second.rows),
-        np.append(first.targets, targets),
-        np.append(first.groups, second.groups + num_blocks),
-        np.append(first.displaced, second.displaced),
+        scores = state.score(sides, count_labels(halves, 2 * count))
+        wanted &= scores[::2] + scores[1::2] > state.scores - _SLACK
+    hopeful = at_least(take(wanted, labels))
+    rows, labels, is_first, is_second = (
+        each[hopeful] for each in (rows, labels, is_first, is_second)
     )
+    leaves = is_first | (~is_second & (gains(sides, 2 * labels + 1) > gains(sides, 2 * labels)))
+    targets[rows] = xp.where(leaves & take(wanted, labels), count + len(targets) + labels, -1)
+    return targets
 
 
-def _best_free(options: Options) -> tuple[Indices, Floats]:
-    """Return each atom's best candidate that holds no atom of its client, and the gain there."""
-    gains = np.where(options.holders < 0, options.gains, -np.inf)
-    best = np.arange(len(gains)), gains.argmax(1)
-    return options.blocks[best], gains[best]
+@compiled()
+def _would_move_loop(gains: Floats, is_alone: Flags) -> Flags:
+    found = np.empty(len(gains), np.bool_)
+    for row in range(len(gains)):
+        best = 0.0
+        for choice in range(1, gains.shape[1]):
+            best = max(best, gains[row, choice])
+        found[row] = best > (0.0 if is_alone[row] else gains[row, 0])
+    return found
 
 
-def _argmax_by_label(values: Floats, labels: Indices, count: int) -> Indices:
-    """Return the position of each label's largest value, (count,), or 0 for a label not in use."""
-    largest, positions = np.full(count, -np.inf), np.zeros(count, dtype=np.int64)
-    np.maximum.at(largest, labels, values)
-    (tops,) = np.nonzero(values == largest[labels])
-    np.maximum.at(positions, labels[tops], tops)
-    return positions
+@twin(_would_move_loop)
+def _would_move(gains: Tensor, is_alone: Tensor) -> Tensor:
+    """Flag the atoms, (N,), whose `Options` hold something better than they have."""
+    return gains.amax(1).clamp_(min=0) > gains[:, 0].where(~is_alone, 0)

@@ -3,7 +3,8 @@
 import numpy as np
 from torch import Tensor
 
-from torch_spahm.search.clients import Clients, Indices, to_host
+from torch_spahm.search.arrays import Indices, to_host
+from torch_spahm.search.clients import Clients
 
 
 def canonical_order(atoms: Tensor, clients: Clients) -> tuple[Indices, Clients, Indices]:

@@ -3,17 +3,27 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from torch_spahm._moments import sum_by_label
-from torch_spahm.families._likelihood import Likelihood
 from torch_spahm.prior import BlockPrior
+from torch_spahm.search.arrays import (
+    Array,
+    Floats,
+    Indices,
+    arange,
+    copy,
+    fetch,
+    full,
+    library,
+    send,
+    take,
+)
 from torch_spahm.search.assignment import assign
-from torch_spahm.search.candidates import USUAL_WIDTH, next_width, surplus
-from torch_spahm.search.clients import Clients, Floats, Indices, send, take
+from torch_spahm.search.candidates import USUAL_WIDTH, next_width
+from torch_spahm.search.clients import Clients
+from torch_spahm.search.likelihoods.base import Likelihood, Pairs
 from torch_spahm.search.nearest import nearest_blocks
-from torch_spahm.search.state import State, open_blocks, with_empty_block
+from torch_spahm.search.state import State, open_blocks
+from torch_spahm.search.sums import add_rows
 
 
 class Match(NamedTuple):
@@ -33,8 +43,8 @@ class Match(NamedTuple):
 def match(
     likelihood: Likelihood,
     newcomers: Clients,
-    rows: Indices,
-    blocks: Tensor,
+    rows: Array,
+    blocks: Array,
     counts: Indices,
     prior: BlockPrior,
     width: int = USUAL_WIDTH,
@@ -43,10 +53,12 @@ def match(
 
     The newcomers' atoms are these `rows`, (n,), of the likelihood. Each gets `width` candidates.
     """
-    candidates = nearest_blocks(likelihood, rows, blocks, prior.gains[counts], width)
-    gains = surplus(
-        likelihood, rows, blocks, counts, prior, candidates, blocks, np.full_like(candidates, -1)
-    )
+    bonus = send(prior.gains[counts] - prior.gains[0], blocks)
+    candidates = nearest_blocks(likelihood, rows, blocks, bonus, width)
+    hosts = library(rows).column_stack([candidates, full(len(rows), -1, rows)])
+    pairs = Pairs.of((rows[:, None] + 0 * hosts).reshape(-1), hosts.reshape(-1), blocks)
+    gains = likelihood.gains(pairs).reshape(hosts.shape)
+    candidates, gains = fetch(candidates, gains[:, :-1] - gains[:, -1:] + bonus[candidates])
     choices = assign(newcomers.offsets, candidates, gains)
     wider = next_width(gains, choices < 0, width)
     if width < min(wider, len(blocks)) and (gains[choices < 0] > 0).all(1).any():
@@ -68,27 +80,36 @@ def place(
     several of them is opened more than once. The fewer candidates the atoms need, the plainer the
     problem and the larger the waves. That number starts at `width`, and is returned too.
     """
-    statistics, labels = likelihood.statistics().clone(), np.full(clients.num_atoms, -1)
+    labels = np.full(clients.num_atoms, -1)
     if placed is None:
+        statistics = copy(likelihood.statistics())
         rows, count, order = clients.rows_of(order[:1]), 1, order[1:]
         labels[rows], blocks = np.arange(len(rows)), take(statistics, rows)
     else:
         rows, count, blocks = np.arange(len(placed.labels)), len(placed.clients), placed.blocks
-        labels[rows], statistics[: len(rows)] = placed.labels, placed.statistics
+        statistics = full((clients.num_atoms, blocks.shape[1]), 0, blocks)
+        labels[rows], statistics[: len(rows)] = fetch(placed.labels)[0], placed.statistics
     counts = np.bincount(labels[rows])
     while len(order):
-        wave, order = np.split(order, [max(1, 2 * count // min(width, USUAL_WIDTH))])
+        size = max(1, 2 * count // min(width, USUAL_WIDTH))
+        wave, order = order[:size], order[size:]
         rows, newcomers = clients.rows_of(wave), Clients(clients.sizes[wave])
-        so_far = BlockPrior.tabulate(prior.concentration, prior.mass, count + 1)
-        matched = match(likelihood, newcomers, rows, blocks, counts, so_far, width)
+        so_far, there = (
+            BlockPrior.tabulate(prior.concentration, prior.mass, count + 1),
+            send(rows, blocks),
+        )
+        matched = match(likelihood, newcomers, there, blocks, counts, so_far, width)
         found, width = matched.labels, max(width, matched.gains.shape[1])
         if placed is None:  # or else the tails that newcomers are allowed would inflate it
             width = next_width(matched.gains, matched.choices < 0, width)
-        hosts = take(with_empty_block(blocks), found % (len(blocks) + 1))
-        statistics.index_copy_(0, send(rows, blocks), arriving := likelihood.joining(rows, hosts))
+        statistics[there] = arriving = likelihood.joining(
+            Pairs.of(there, send(found, there), blocks)
+        )
         labels[rows] = found = open_blocks(found, len(counts))
-        counts = np.bincount(labels[labels >= 0])
-        blocks = torch.nn.functional.pad(blocks, (0, 0, 0, len(counts) - len(blocks)))
-        blocks, count = blocks + sum_by_label(arriving, found, len(counts)), count + len(wave)
+        before, counts = counts, np.bincount(found, minlength=len(counts))
+        counts[: len(before)] += before
+        opened = full((len(counts) - len(blocks), blocks.shape[1]), 0, blocks)
+        blocks, count = library(blocks).vstack([blocks, opened]), count + len(wave)
+        add_rows(blocks, send(found, there), arriving, arange(len(rows), there), 1.0)
     prior = BlockPrior.tabulate(prior.concentration, prior.mass, len(clients))
-    return State(clients, likelihood, prior, statistics, labels, counts), width
+    return State.of(clients, likelihood, prior, labels, statistics), width

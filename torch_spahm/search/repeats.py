@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_spahm.families._likelihood import chunk_rows
-from torch_spahm.families._scales import Columns
-from torch_spahm.search.clients import Clients, Flags, Indices, send, take, to_host
+from torch_spahm.families._columns import Columns
+from torch_spahm.search.arrays import Flags, Indices, chunk_rows, send, take, to_host
+from torch_spahm.search.clients import Clients
 
 _MOST_CLIENTS = 64
 _NUM_PROBES = 8
@@ -70,7 +70,7 @@ def _probe(points: Tensor, clients: Clients, num_probes: int) -> tuple[np.ndarra
     members = (clients.offsets[:-1, None] + slots).ravel()
     others, index, found = take(points, members), send(members, points), []
     lengths = others.square().sum(1)
-    for own in send(rows, points).split(max(_NUM_PROBES, chunk_rows(points.device, len(members)))):
+    for own in send(rows, points).split(max(_NUM_PROBES, chunk_rows(points, len(members)))):
         squares = torch.addmm(lengths, points[own], others.T, alpha=-2)
         squares.masked_fill_(own[:, None] == index, torch.inf)
         found.append(squares.view(len(own), count, -1).amin(2) + points[own].square().sum(1, True))

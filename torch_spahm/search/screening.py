@@ -6,9 +6,12 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from torch_spahm.families.base import Family, Learner
-from torch_spahm.search import repeats
-from torch_spahm.search.clients import Clients, Flags, Indices, select, send, to_host
+from torch_spahm.families import Family
+from torch_spahm.search import repeats, strays
+from torch_spahm.search.arrays import Flags, Indices, select, send
+from torch_spahm.search.clients import Clients
+from torch_spahm.search.likelihoods.dispatch import learner_for
+from torch_spahm.search.likelihoods.plain import Learner
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,13 @@ def screen(
 ) -> tuple[Roles, Learner]:
     """Return the roles of atoms in canonical order, (N, D), and a learner for the kept ones."""
 
-    def learner_for(roles: Roles) -> Learner:
-        return family._learner(select(atoms, roles.kept), send(clients.owners[roles.kept], atoms))
+    def learner_without(roles: Roles) -> Learner:
+        return learner_for(
+            family, select(atoms, roles.kept), send(clients.owners[roles.kept], atoms)
+        )
 
     roles = first = _strays(atoms, clients, family, np.arange(len(atoms)))
-    learner = learner_for(roles)
+    learner = learner_without(roles)
     if not learner.num_noise_parameters:
         return roles, learner  # repeats mislead only about the noise
     if not np.array_equal(originals := repeats.originals(ranks, clients), roles.originals):
@@ -51,14 +56,14 @@ def screen(
     near[roles.kept] = repeats.near_repeats(select(atoms, roles.kept), rest)[rest.owners]
     if near.any():
         roles = replace(roles, near_repeat=near)
-    return roles, learner if roles is first else learner_for(roles)
+    return roles, learner if roles is first else learner_without(roles)
 
 
 def _strays(atoms: Tensor, clients: Clients, family: Family, originals: Indices) -> Roles:
     far, outlier, nobody = np.zeros((3, len(atoms)), dtype=bool)
     kept = originals == np.arange(len(atoms))
     rest = clients.only(kept)
-    far[kept] = family._far_clients(select(atoms, kept), rest.sizes)[rest.owners]
+    far[kept] = strays.far_clients(family, select(atoms, kept), rest.sizes)[rest.owners]
     kept &= ~far
-    outlier[kept] = to_host(family._outliers(select(atoms, kept)))
+    outlier[kept] = strays.outliers(family, select(atoms, kept))
     return Roles(originals, far, outlier, nobody)

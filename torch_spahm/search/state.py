@@ -1,16 +1,29 @@
 """A partition of the local atoms into blocks, with its log joint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from torch_spahm._moments import sum_by_label
-from torch_spahm.families._likelihood import Likelihood
+from torch_spahm._compiled import compiled
 from torch_spahm.prior import BetaBernoulli, BlockPrior
-from torch_spahm.search.clients import Clients, Floats, Indices
+from torch_spahm.search.arrays import (
+    Array,
+    Floats,
+    Indices,
+    arange,
+    count_labels,
+    full,
+    library,
+    send,
+    take,
+    to_host,
+    twin,
+)
+from torch_spahm.search.clients import Clients
+from torch_spahm.search.likelihoods.base import Likelihood, Pairs
+from torch_spahm.search.sums import sum_rows
 
 MIN_GAIN = 1e-6
 """A rise of the log joint below this is taken for rounding."""
@@ -23,6 +36,7 @@ class State:
     """A partition with at most one atom of each client in a block, and the hyperparameters.
 
     Attributes:
+        prior: With its tables `beside` the other arrays.
         statistics: (N, S) each atom's statistics, in the block that it is in.
         labels: (N,) each atom's block, from 0 to L - 1.
         counts: (L,) the blocks' sizes, all positive.
@@ -31,24 +45,36 @@ class State:
     clients: Clients
     likelihood: Likelihood
     prior: BlockPrior
-    statistics: Tensor
-    labels: Indices
-    counts: Indices
+    statistics: Array
+    labels: Array
+    counts: Array
 
     @classmethod
     def of(
-        cls, clients: Clients, likelihood: Likelihood, prior: BlockPrior, labels: Indices
+        cls,
+        clients: Clients,
+        likelihood: Likelihood,
+        prior: BlockPrior,
+        labels: Indices,
+        statistics: Array | None = None,
     ) -> "State":
-        """Build the state for labels that may have gaps. A negative label means alone."""
-        return cls(clients, likelihood, prior, likelihood.statistics(), *without_gaps(labels))
+        """Build the state for labels on the host that may have gaps. A negative one means alone."""
+        table = likelihood.statistics() if statistics is None else statistics
+        labels = open_blocks(labels, labels.max() + 1)
+        labels, counts = (send(each, table) for each in _without_gaps(labels, labels.max() + 1))
+        return cls(clients, likelihood, beside(prior, table), table, labels, counts)
 
-    def relabel(self, labels: Indices, statistics: Tensor) -> "State":
-        return State(self.clients, self.likelihood, self.prior, statistics, *without_gaps(labels))
+    def relabel(
+        self, labels: Array, statistics: Array, span: int, count: int | None = None
+    ) -> "State":
+        """Move to labels below `span`. Telling the `count` of those in use spares a wait."""
+        renumbered = _without_gaps(labels, span, count)
+        return State(self.clients, self.likelihood, self.prior, statistics, *renumbered)
 
     def fitted(self, given: BetaBernoulli) -> "State":
         """Fit the hyperparameters that the user left free, and the atoms' latent variables."""
         likelihood, statistics = self.likelihood.refit(self.statistics, self.labels, self.blocks)
-        prior = BlockPrior.fit(given, self.counts, len(self.clients))
+        prior = beside(BlockPrior.fit(given, to_host(self.counts), len(self.clients)), statistics)
         return State(self.clients, likelihood, prior, statistics, self.labels, self.counts)
 
     def refit(self, given: BetaBernoulli) -> "State":
@@ -58,30 +84,39 @@ class State:
 
     def typical_fit(self) -> float:
         """Return the median log ratio of an atom's likelihood in its block to that alone."""
-        rows = np.arange(0, len(self.labels), -(-len(self.labels) // _NUM_SAMPLES))
-        pairs = np.column_stack([self.labels[rows], np.full(len(rows), len(self.counts))])
-        without = np.column_stack([rows, np.full(len(rows), -1)])
-        blocks = with_empty_block(self.blocks)
-        gains = self.likelihood.gains(rows, blocks, pairs, self.statistics, without)
-        return float(np.median(gains[:, 0] - gains[:, 1]))
+        rows = arange(len(self.labels), self.labels)[:: -(-len(self.labels) // _NUM_SAMPLES)] + 0
+        within = Pairs(rows, take(self.labels, rows), rows, self.blocks, self.statistics)
+        alone = Pairs.of(rows, full(len(rows), -1, rows), self.blocks)
+        ratios = self.likelihood.gains(within) - self.likelihood.gains(alone)
+        return float(np.median(to_host(ratios)))
 
     def has_partition_of(self, other: "State") -> bool:
-        return np.array_equal(self.leaders[self.labels], other.leaders[other.labels])
+        return bool((self.leaders[self.labels] == other.leaders[other.labels]).all())
 
-    def score(self, blocks: Tensor, counts: Indices) -> Floats:
+    def score(self, blocks: Array, counts: Array) -> Array:
         """Return the terms, (K,), that blocks (K, S) of these sizes would add to the log joint."""
-        terms = self.likelihood.log_marginal(blocks) + self.prior.scores[counts]
-        return np.where(counts > 0, terms, 0)
+        terms = self.likelihood.log_marginal(blocks) + take(self.prior.scores, counts)
+        return library(terms).where(counts > 0, terms, 0)
+
+    @property
+    def owners(self) -> Array:
+        """(N,) each atom's client."""
+        return self.clients.owners_beside(self.labels)
 
     @cached_property
-    def blocks(self) -> Tensor:
+    def block_sizes(self) -> Array:
+        """(N,) the size of each atom's block."""
+        return take(self.counts, self.labels)
+
+    @cached_property
+    def blocks(self) -> Array:
         """(L, S) the blocks' summed statistics."""
-        return sum_by_label(self.statistics, self.labels, len(self.counts))
+        return sum_rows(self.statistics, self.labels, len(self.counts))
 
     @cached_property
-    def scores(self) -> Floats:
+    def scores(self) -> Array:
         """(L,) each block's term in the log joint."""
-        return self.score(self.blocks, self.counts)
+        return self.likelihood.log_marginal(self.blocks) + take(self.prior.scores, self.counts)
 
     @cached_property
     def log_joint(self) -> float:
@@ -89,26 +124,43 @@ class State:
         return float(self.scores.sum()) + constant
 
     @cached_property
-    def leaders(self) -> Indices:
+    def leaders(self) -> Array:
         """(L,) the last atom of each block, which names it in a way that compares across states."""
-        last = np.zeros(len(self.counts), dtype=np.int64)
-        np.maximum.at(last, self.labels, np.arange(len(self.labels)))
-        return last
+        ties = full(len(self.labels), 0, self.statistics)
+        return argmax_by_label(ties, self.labels, len(self.counts))
 
 
-def open_blocks(labels: Indices, first: int) -> Indices:
+def beside(prior: BlockPrior, like: Array) -> BlockPrior:
+    """Put the prior's tables where `like` is."""
+    scores, gains = send(np.stack([prior.scores, prior.gains]), like)
+    return replace(prior, scores=scores, gains=gains)
+
+
+def open_blocks(labels: Array, first: int) -> Array:
     """Give each atom with a negative label a block of its own, numbered from `first`."""
     alone = labels < 0
-    return np.where(alone, first - 1 + alone.cumsum(), labels)
+    return library(labels).where(alone, first - 1 + alone.cumsum(0), labels)
 
 
-def without_gaps(labels: Indices) -> tuple[Indices, Indices]:
-    """Renumber the blocks from 0, opening one for each negative label. Also return their sizes."""
-    labels = open_blocks(labels, labels.max() + 1)
-    counts = np.bincount(labels)
-    return ((counts > 0).cumsum() - 1)[labels], counts[counts > 0]
+def _without_gaps(labels: Array, span: int, count: int | None = None) -> tuple[Array, Array]:
+    """Renumber the `count` labels that are in use from 0. Also return the blocks' sizes."""
+    numbers = (count_labels(labels, span) > 0).cumsum(0) - 1
+    labels = take(numbers, labels)
+    return labels, count_labels(labels, int(numbers[-1]) + 1 if count is None else count)
 
 
-def with_empty_block(blocks: Tensor) -> Tensor:
-    """Append an empty block. To join it is to open a new one."""
-    return torch.cat([blocks, blocks.new_zeros(1, blocks.shape[1])])
+@compiled()
+def _argmax_by_label(values: Floats, labels: Indices, count: int) -> Indices:
+    largest, positions = np.full(count, -np.inf), np.zeros(count, np.int64)
+    for index in range(len(labels)):
+        if values[index] >= largest[labels[index]]:
+            largest[labels[index]], positions[labels[index]] = values[index], index
+    return positions
+
+
+@twin(_argmax_by_label)
+def argmax_by_label(values: Tensor, labels: Tensor, count: int) -> Tensor:
+    """Return where each label's largest value last occurs, (count,), or 0 for one not in use."""
+    largest = values.new_full((count,), -np.inf).scatter_reduce_(0, labels, values, "amax")
+    tops = arange(len(labels), labels) * (values == largest[labels])
+    return labels.new_zeros(count).scatter_reduce_(0, labels, tops, "amax")

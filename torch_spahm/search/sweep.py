@@ -2,15 +2,27 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch_spahm.search import moves
 from torch_spahm.search.candidates import USUAL_WIDTH, Candidates, Options, next_width
 from torch_spahm.search.state import State
-from torch_spahm.search.transfer import transfer
+from torch_spahm.search.transfer import Proposals, transfer
 
 _NEGLIGIBLE_RISE = 2e-3  # nats an atom, times the root of its width, which is how gains spread
-_ROUNDS = 3
+_FEW_MOVES = 0.02  # of the atoms
+_FEW_BLOCKS = 0.002  # of the blocks
+_DRIFT = 20  # negligible rises, which a fit may make without stirring a sweep that moved few atoms
+_ROUNDS = 2
 _LARGEST_DISSOLVED = 12  # a larger block is worth giving up only for a twin, which a merge finds
+
+
+class _Rest(NamedTuple):
+    """Where a sweep settled, and the rise in the log joint that would call for another."""
+
+    state: State
+    candidates: Candidates
+    stirring_rise: float
 
 
 @dataclass
@@ -26,36 +38,48 @@ class Sweep:
     width: int = USUAL_WIDTH
     keep_count: bool = False
     exhaustive: bool = False
-    _settled: tuple[State, Candidates] | None = None
+    _rest: _Rest | None = None
 
-    def __call__(self, state: State) -> State:
-        """Return a likelier state, or `state` if the last sweep settled and little has changed."""
-        negligible = _NEGLIGIBLE_RISE * len(state.labels) * math.sqrt(state.blocks.shape[1])
-        if (last := self._settled_at(state)) and state.log_joint < last[0].log_joint + negligible:
-            return state
-        candidates, keep = Candidates(state, self.width, self.exhaustive), self.keep_count
-        for _ in range(_ROUNDS):
+    def __call__(self, start: State) -> State:
+        """Return a likelier state, or `start` if the last sweep settled and little has changed."""
+        rest = self._rest_at(start)
+        if rest and start.log_joint < rest.state.log_joint + rest.stirring_rise:
+            return start
+        negligible = _NEGLIGIBLE_RISE * len(start.labels) * math.sqrt(start.blocks.shape[1])
+        candidates = Candidates(start, self.width, self.exhaustive)
+        state, num_moved, shrinking = start, 0, False
+        for turn in range(_ROUNDS):
             before = state
-            if not keep:
-                state = transfer(state, moves.merge(state, candidates.at(state)), False, keep)
-            state = transfer(state, moves.rematch(state, candidates.at(state), keep), True, keep)
-            if state.log_joint < before.log_joint + negligible:
+            if not self.keep_count and (turn == 0 or shrinking):
+                options = candidates.at(state)
+                rivals = [moves.merge(state, options)]
+                if turn == 0:
+                    rivals.append(moves.dissolve(state, options, _LARGEST_DISSOLVED))
+                    rivals.append(moves.split(state, options))
+                state, count = transfer(state, Proposals.by_block(state, *rivals), False, False)
+                num_moved += count
+            seen, options = state, candidates.at(state)
+            proposals = moves.rematch(state, options, self.keep_count)
+            state, count = transfer(state, proposals, True, self.keep_count)
+            num_moved += count
+            # Blocks join two at a time, so while their number falls there may be more to join.
+            shrinking = len(state.counts) < (1 - _FEW_BLOCKS) * len(before.counts)
+            is_done = not shrinking and state.log_joint < before.log_joint + negligible
+            if is_done:
                 break
-        if not keep:
-            options = candidates.at(state)
-            self.width = next_width(options.gains, state.counts[state.labels] == 1, self.width)
-            rivals = moves.dissolve(state, options, _LARGEST_DISSOLVED), moves.split(state, options)
-            state = transfer(state, moves.either(*rivals, len(state.counts)), False, keep)
-        settled = state.log_joint < before.log_joint + negligible
-        self._settled = (state, candidates) if settled else None
+        if not self.keep_count:
+            self.width = next_width(options.gains, seen.block_sizes == 1, self.width)
+        is_quiet = not shrinking and num_moved < _FEW_MOVES * len(start.labels)
+        rise = negligible * (_DRIFT if is_quiet else 1)
+        self._rest = _Rest(state, candidates, rise) if is_done or is_quiet else None
         return state
 
     def options(self, state: State) -> Options:
         """Return the options in `state`, from the last sweep's candidates if it settled there."""
-        if last := self._settled_at(state):
-            return last[1].at(state)
+        if rest := self._rest_at(state):
+            return rest.candidates.at(state)
         return Candidates(state, self.width).at(state)
 
-    def _settled_at(self, state: State) -> tuple[State, Candidates] | None:
+    def _rest_at(self, state: State) -> _Rest | None:
         """Return where the last sweep settled, if `state` is that partition."""
-        return self._settled if self._settled and self._settled[0].labels is state.labels else None
+        return self._rest if self._rest and self._rest.state.labels is state.labels else None

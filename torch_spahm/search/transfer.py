@@ -1,36 +1,53 @@
 """The one test that all moves pass: does the log joint rise?"""
 
-from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-import numpy as np
-import torch
+from torch_spahm.search.arrays import (
+    Array,
+    arange,
+    count_labels,
+    fetch,
+    flagged,
+    full,
+    library,
+    take,
+    total_by_label,
+)
+from torch_spahm.search.conflicts import compatible, list_entries
+from torch_spahm.search.likelihoods.base import Pairs
+from torch_spahm.search.state import MIN_GAIN, State
+from torch_spahm.search.sums import add_rows, replace_rows
 
-from torch_spahm._compiled import compiled
-from torch_spahm._moments import sum_by_label
-from torch_spahm.search.clients import Flags, Indices, send, take
-from torch_spahm.search.state import MIN_GAIN, State, with_empty_block
 
-
-@dataclass(frozen=True)
-class Proposals:
-    """Moves of K atoms, in groups that stand or fall together. Each field is (K,).
+class Proposals(NamedTuple):
+    """Moves of K atoms, in groups that stand or fall together. Each array is (K,).
 
     Attributes:
         rows: The atoms. One may be in several groups only if they all leave its block.
-        targets: Their new blocks. Labels from L up are new blocks, each for one group only.
-        groups: Any numbers that are equal within a group.
+        targets: Their new blocks. Labels from L to below 2L + N are new, each for one group only.
+        groups: Numbers from 0 to below `num_groups`, which need not all be in use.
         displaced: The atom of the same client, and the same group, that leaves the target, or -1.
     """
 
-    rows: Indices
-    targets: Indices
-    groups: Indices
-    displaced: Indices
+    rows: Array
+    targets: Array
+    groups: Array
+    displaced: Array
+    num_groups: int
 
     @classmethod
-    def by_block(cls, state: State, rows: Indices, targets: Indices) -> "Proposals":
-        """Group the atoms that leave one block, for blocks where their clients have no atom."""
-        return cls(rows, targets, state.labels[rows], np.full(len(rows), -1))
+    def by_block(cls, state: State, *rivals: Array) -> Self:
+        """Group the atoms that leave one block, in each of several moves to be judged together.
+
+        A move gives each atom's target, (N,), where its client has no atom, or -1 if it stays.
+        """
+        size, count = len(state.labels), len(state.counts)
+        targets = library(state.labels).concatenate(rivals)
+        places = flagged(targets >= 0)
+        moves = places // size
+        rows = places - moves * size
+        groups, nobody = take(state.labels, rows) + moves * count, full(len(rows), -1, rows)
+        return cls(rows, take(targets, places), groups, nobody, len(rivals) * count)
 
 
 class Appraisal:
@@ -39,106 +56,88 @@ class Appraisal:
     Attributes:
         rises: (P,) the rise in the log joint.
         growths: (P,) the rise in the number of blocks.
+        in_use: (P,) whether the group moves any atom.
     """
 
     def __init__(self, state: State, proposals: Proposals) -> None:
         self._state, self._proposals = state, proposals
-        rows, targets, num_blocks = proposals.rows, proposals.targets, len(state.counts)
-        self._groups = groups = np.unique(proposals.groups, return_inverse=True)[1]
-        blocks = with_empty_block(state.blocks)
-        hosts, swaps = take(blocks, targets.clip(max=num_blocks)), proposals.displaced >= 0
-        if swaps.any():
-            leaving = take(state.statistics, proposals.displaced.clip(min=0))
-            hosts -= leaving * send(swaps[:, None], hosts)
-        self._arriving = state.likelihood.joining(rows, hosts)
+        rows, targets, groups, displaced, num_groups = proposals
+        xp, count = library(rows), len(state.counts)
+        self._span = 2 * count + len(state.labels)
+        hosts = xp.where(targets < count, targets, -1)
+        pairs = Pairs(rows, hosts, displaced, state.blocks, state.statistics)
+        self._arriving = state.likelihood.joining(pairs)
 
-        # One entry for each block that a group touches, in the order of the groups.
-        span = max(num_blocks, int(targets.max()) + 1)
-        keys = np.append(groups * span + state.labels[rows], groups * span + targets)
-        keys, entries = np.unique(keys, return_inverse=True)
-        owners, self._touched = np.divmod(keys, span)
-        self._bounds = np.searchsorted(owners, np.arange(owners[-1] + 2))
-        self._leavers, joiners = (
-            np.bincount(half, minlength=len(keys)) for half in entries.reshape(2, -1)
+        # One entry for each block that a group touches.
+        sources = take(state.labels, rows)
+        owners, touched, left, joined = list_entries(
+            groups, sources, targets, num_groups, self._span
         )
-        self._sizes = np.pad(state.counts, (0, span - num_blocks))
+        existing = xp.where(touched < count, touched, -1)
+        is_old, leavers = existing >= 0, count_labels(left, len(owners))
+        before = state.counts[existing] * is_old
+        after = before - leavers + count_labels(joined, len(owners))
+        # A block that is emptied is left at zeros, where rounding would leave less than nothing.
+        stays, changed = after > 0, full((len(owners), state.blocks.shape[1]), 0, state.blocks)
+        add_rows(
+            changed, arange(len(owners), rows), state.blocks, xp.where(stays, existing, -1), 1.0
+        )
+        add_rows(changed, left, state.statistics, xp.where(take(stays, left), rows, -1), -1.0)
+        add_rows(changed, joined, self._arriving, arange(len(rows), rows), 1.0)
+        rises = state.score(changed, after) - state.scores[existing] * is_old
+        self.rises = total_by_label(rises, owners, num_groups)
+        self.growths = total_by_label(xp.sign(after) - xp.sign(before), owners, num_groups)
+        self._entries = owners, existing, leavers, state.counts
 
-        existing, before = self._touched.clip(max=num_blocks), self._sizes[self._touched]
-        after = before + joiners - self._leavers
-        changes = torch.cat([-take(state.statistics, rows), self._arriving])
-        changed = take(blocks, existing) + sum_by_label(changes, entries, len(keys))
-        changed *= send(after[:, None] > 0, changed)
-        rises = state.score(changed, after) - np.append(state.scores, 0)[existing]
-        self.rises = np.bincount(owners, rises)
-        self.growths = np.bincount(owners, np.sign(after) - np.sign(before)).astype(np.int64)
+    @property
+    def in_use(self) -> Array:
+        return count_labels(self._proposals.groups, len(self.rises)) > 0
 
-    def best(self, wanted: Flags, sharing: bool) -> Indices:
-        """Return, best first, the `wanted` groups, (P,), that no better one is in the way of.
+    def best(self, wanted: Array, sharing: bool) -> Array:
+        """Flag, (P,), the `wanted` groups that no better one is in the way of.
 
         Without `sharing`, they touch different blocks, so their rises add up exactly.
         """
-        order = np.flatnonzero(wanted)
-        order = order[np.argsort(-self.rises[order], kind="stable")]
-        entries = self._bounds, self._touched, self._leavers
-        return order[_compatible(order, *entries, self._sizes, sharing)]
+        order = library(wanted).argsort(-self.rises, stable=True)
+        return compatible(order, wanted, *self._entries, sharing)
 
-    def carry_out(self, chosen: Indices) -> State:
-        state, proposals = self._state, self._proposals
-        moving = np.flatnonzero(np.isin(self._groups, chosen, kind="table"))
-        labels, rows = state.labels.copy(), proposals.rows[moving]
-        labels[rows] = proposals.targets[moving]
-        arriving = take(self._arriving, moving)
-        return state.relabel(labels, state.statistics.index_copy(0, send(rows, arriving), arriving))
+    def carry_out(self, chosen: Array, growth: int | None = None) -> State:
+        """Carry out the flagged groups, (P,). Telling their total `growth` spares a wait."""
+        state, (rows, targets, groups, *_) = self._state, self._proposals
+        moving = take(chosen, groups)
+        labels = replace_rows(state.labels, rows, targets, moving)
+        statistics = replace_rows(state.statistics, rows, self._arriving, moving)
+        count = None if growth is None else len(state.counts) + growth
+        return state.relabel(labels, statistics, self._span, count)
 
 
-def transfer(state: State, proposals: Proposals, sharing: bool, keep_count: bool) -> State:
-    """Carry out the groups that raise the log joint. Return `state` itself if none does.
+def transfer(
+    state: State, proposals: Proposals, sharing: bool, keep_count: bool
+) -> tuple[State, int]:
+    """Carry out the groups that raise the log joint.
 
     Args:
         sharing: Whether to try first with groups that touch the same blocks, which needs groups
             that each move one client's atoms.
         keep_count: Whether the number of blocks has to stay.
+
+    Returns:
+        The new state, or `state` itself if no group helps, and the number of atoms that moved.
     """
     if len(proposals.rows) == 0:
-        return state
+        return state, 0
     appraisal = Appraisal(state, proposals)
     wanted = appraisal.rises > MIN_GAIN
     if keep_count:
         wanted &= appraisal.growths == 0
-    for together in (True, False)[not sharing :] if wanted.any() else ():
+    for together in (True, False)[not sharing :]:
         chosen = appraisal.best(wanted, together)
-        moved = appraisal.carry_out(chosen)
-        if moved.log_joint > state.log_joint + appraisal.rises[chosen[0]] / 2:
-            return moved
-    return state
-
-
-@compiled()
-def _compatible(
-    order: Indices,
-    bounds: Indices,
-    touched: Indices,
-    leavers: Indices,
-    sizes: Indices,
-    sharing: bool,
-) -> Flags:
-    """Flag the groups, taken in `order`, that may go ahead beside the earlier ones that do.
-
-    With `sharing`, a block may serve many groups as long as most of its atoms stay put.
-    """
-    accepted, left = np.zeros(len(order), np.bool_), np.zeros(len(sizes), np.int64)
-    is_used = np.zeros(len(sizes), np.bool_)
-    for index, group in enumerate(order):
-        entries = range(bounds[group], bounds[group + 1])
-        for entry in entries:
-            block = touched[entry]
-            if is_used[block] and not (
-                sharing and 2 * (left[block] + leavers[entry]) < sizes[block]
-            ):
-                break
-        else:
-            accepted[index] = True
-            for entry in entries:
-                is_used[touched[entry]] = True
-                left[touched[entry]] += leavers[entry]
-    return accepted
+        rises = appraisal.rises * chosen
+        growths, moving = appraisal.growths * chosen, take(chosen, proposals.groups)
+        largest, growth, count = fetch(rises.max(), growths.sum(), moving.sum())
+        if not largest > 0:
+            break
+        moved = appraisal.carry_out(chosen, int(growth))
+        if moved.log_joint > state.log_joint + largest / 2:
+            return moved, int(count)
+    return state, 0

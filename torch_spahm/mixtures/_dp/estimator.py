@@ -17,11 +17,12 @@ from torch_spahm._inputs import MAX_VALUES
 from torch_spahm._moments import sum_by_label
 from torch_spahm.errors import ConvergenceWarning, InputError
 from torch_spahm.families import Family, NormalInverseWishart
-from torch_spahm.families._scales import Columns
-from torch_spahm.families.base import Learner
+from torch_spahm.families._columns import Columns
 from torch_spahm.mixtures._dp.gaussian_prior import GaussianPriorLearner
 from torch_spahm.mixtures._dp.partition import Partition, Process
 from torch_spahm.mixtures._dp.search import Search
+from torch_spahm.search.likelihoods.dispatch import learner_for
+from torch_spahm.search.likelihoods.plain import Learner
 
 
 class DirichletProcessMixture(ClusterMixin, BaseEstimator):
@@ -129,7 +130,7 @@ class DirichletProcessMixture(ClusterMixin, BaseEstimator):
         if self.family is None:
             return GaussianPriorLearner(x)
         _check_support(self.family, x)
-        return self.family._learner(x, torch.arange(len(x)))
+        return learner_for(self.family, x, torch.arange(len(x)))
 
     def _read(self, X: Any, *, reset: bool) -> Tensor:
         # An estimator must refuse rows in scikit-learn's words, and not in those of `_checks`.
@@ -167,5 +168,5 @@ class DirichletProcessMixture(ClusterMixin, BaseEstimator):
 
 
 def _check_support(family: Family, x: Tensor) -> None:
-    if (violation := family._violation(x)) is not None:
+    if (violation := family.violation(x)) is not None:
         raise InputError(f"X, row {violation.row}: {violation.reason}")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_spahm.families import Family, NormalInverseWishart
-from torch_spahm.families._scales import Columns
-from torch_spahm.families.base import Learner
+from torch_spahm.families._columns import Columns
+from torch_spahm.search.likelihoods.plain import Learner
 
 _FIRST_SHARE = 0.1
 _LEAST_SHARE = 1e-9

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_spahm.families.base import Learner
 from torch_spahm.mixtures._dp.moves import gather, merge, reassign, settle
 from torch_spahm.mixtures._dp.partition import Partition, Process
 from torch_spahm.search.climb import climb
+from torch_spahm.search.likelihoods.plain import Learner
 
 _SAMPLE_ROWS = 1000
 _SPLIT_PIECES = (2, 4, 16)

@@ -1,8 +1,12 @@
 """Pairs of atoms that are probably copies, from which to guess the noise before any matching."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from torch import Tensor
+
+from torch_spahm.search.arrays import arange, as_tensor, library, working
 
 _NUM_PROBES = 64
 _NUM_CANDIDATES = 4096
@@ -23,10 +27,15 @@ def nearest_elsewhere(
     x: Tensor, y: Tensor, x_owners: Tensor, y_owners: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return rows of `x`, (n, D), and their nearest of another owner in `y`, (m, D): both (P,)."""
-    distances = torch.cdist(x, y).masked_fill_(x_owners[:, None] == y_owners, torch.inf)
-    least, nearest = distances.min(1)
-    closest_first = least.argsort(stable=True)[: int(least.isfinite().sum())]
-    return closest_first, nearest[closest_first]
+    x, y, x_owners, y_owners = map(working, (x, y, x_owners, y_owners))
+    xp, rows = library(x), arange(len(x), x)
+    squares = (-2 * x) @ y.T
+    squares += xp.einsum("nd,nd->n", y, y)
+    squares[x_owners[:, None] == y_owners] = np.inf
+    nearest = squares.argmin(1)
+    least = squares[rows, nearest] + xp.einsum("nd,nd->n", x, x)
+    closest_first = xp.argsort(least, stable=True)[: int((least < np.inf).sum())]
+    return as_tensor(closest_first), as_tensor(nearest[closest_first])
 
 
 def likely_copies(atoms: Tensor, owners: Tensor) -> list[Tensor]:
@@ -40,5 +49,9 @@ def some_rows(table: Tensor, most: int) -> Tensor:
     """Pick up to `most` rows, the same ones every time."""
     if len(table) <= most:
         return torch.arange(len(table), device=table.device)
-    rows = np.random.default_rng(0).choice(len(table), most, replace=False)
-    return torch.from_numpy(np.sort(rows)).to(table.device)
+    return torch.tensor(_sample(len(table), most), device=table.device)
+
+
+@lru_cache(maxsize=16)
+def _sample(count: int, most: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).choice(count, most, replace=False))

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from torch_spahm._optimize import minimize
+from torch_spahm.families import Family
 from torch_spahm.families._hyperparameters import Declaration
-from torch_spahm.families._neighbours import likely_copies, some_rows
-from torch_spahm.families.base import Family, Learner
+from torch_spahm.search.likelihoods.neighbours import likely_copies, some_rows
+from torch_spahm.search.likelihoods.plain import Learner
 
 # The likelihood can peak at 0 or ∞. Within e¹⁶ times the first guess, rounding stays harmless.
 REACH = 16.0
