@@ -1,6 +1,8 @@
 """Matching components by their means, with their covariances as a hint at the scale."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,7 +40,13 @@ def match(
     if varies.any():
         means, within = [mean[:, varies] for mean in means], within[varies]
 
-    learned = (means, None, -len(within))  # each learned noise variance has Akaike's price
-    shares = _NOISE_SHARES if (within > 1e-100).all() else ()
-    given = [(means, Gaussian(noise_variance=share * within), 0) for share in shares]
+    if not (within > 1e-100).all():
+        return fuse(means, prior=prior, seed=seed, num_atoms=num_atoms).assignments
+    # A variance learned for each column would trust most those that say least, such as pixels that
+    # are nearly always blank. And a mean far from the rest is a blend of two clusters, not a copy
+    # in a heavy tail. So the noise keeps the components' shape, and only its size is learned.
+    scaled = [mean * within.rsqrt() for mean in means]
+    shaped = partial(Gaussian, isotropic=True, degrees_of_freedom=math.inf)
+    learned = (scaled, shaped(), -1)  # the learned variance has Akaike's price
+    given = [(scaled, shaped(noise_variance=share), 0) for share in _NOISE_SHARES]
     return fuse_likeliest([learned, *given], prior, seed, num_atoms).assignments
