@@ -95,13 +95,16 @@ def at_least(flags: Array) -> Array:
 
 
 def arange(count: int, like: Array) -> Array:
-    return library(like).arange(count, device=like.device)
+    return np.arange(count) if on_host(like) else torch.arange(count, device=like.device)
 
 
 def full(shape: int | tuple[int, ...], value: float, like: Array) -> Array:
     """Return an array of one value, with the type and the place of `like`."""
-    shape = shape if isinstance(shape, tuple) else (shape,)
-    return library(like).full(shape, value, dtype=like.dtype, device=like.device)
+    if on_host(like):
+        found = np.empty(shape, like.dtype)
+        found.fill(value)
+        return found
+    return like.new_full(shape if isinstance(shape, tuple) else (shape,), value)
 
 
 def copy(values: Array) -> Array:

@@ -38,11 +38,13 @@ class Options:
         blocks: (N, k) the first of them is the block that the atom is in.
         holders: (N, k) the atom that its client has in each, or -1.
         gains: (N, k) -inf for a repeat, and for a block that would be empty.
+        opening: (N,) the term that a block of its own would add to the log joint.
     """
 
     blocks: Array
     holders: Array
     gains: Array
+    opening: Array
 
     @cached_property
     def best_free(self) -> tuple[Array, Array]:
@@ -89,7 +91,7 @@ class Candidates:
         found = state.likelihood.gains(Pairs(rows, hosts, without, state.blocks, state.statistics))
         gains = copy(earlier)
         gains.reshape(-1)[places] = found + take(self._bonus, sizes) - take(self._opening, rows)
-        return Options(blocks, holders, gains)
+        return Options(blocks, holders, gains, self._opening)
 
 
 def next_width(gains: Array, unmatched: Array, width: int) -> int:

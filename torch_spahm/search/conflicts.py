@@ -60,10 +60,10 @@ def _compatible(
     counts: Indices,
     sharing: bool,
 ) -> Flags:
-    accepted, bounds = np.zeros(len(order), np.bool_), np.zeros(len(order) + 1, np.int64)
+    accepted, bounds = np.zeros(len(wanted), np.bool_), np.zeros(len(wanted) + 1, np.int64)
     for group in owners:
         bounds[group + 1] += 1
-    for group in range(len(order)):
+    for group in range(len(wanted)):
         bounds[group + 1] += bounds[group]
     is_used, left = np.zeros(len(counts), np.bool_), np.zeros(len(counts), np.int64)
     for group in order:
@@ -97,6 +97,7 @@ def compatible(
     settles many groups in each of a few rounds, and leaves out any that are then still in doubt.
 
     Args:
+        order: All the groups on a device, and at least the wanted ones on the host.
         owners: (E,) each entry's group.
         blocks: (E,) its block, or -1 for a new one, which no other group touches.
         leavers: (E,) how many atoms the group takes out of it.

@@ -79,14 +79,16 @@ def merge(state: State, options: Options) -> Array:
 
 
 def dissolve(state: State, options: Options, largest: int) -> Array:
-    """Send each atom of a block of up to `largest` to the best block free of its client."""
-    (favourites, gains), sizes, where = (
-        options.best_free,
-        state.block_sizes,
-        library(state.labels).where,
-    )
-    opened = where(sizes > 1, len(state.counts) + arange(len(sizes), sizes), -1)
-    return where(sizes <= largest, where(gains > 0, favourites, opened), -1)
+    """Send each atom of a block of up to `largest` to the best block free of its client.
+
+    A block is left out if it plainly scores more than its atoms would, each going its own way.
+    """
+    (favourites, gains), labels, count = options.best_free, state.labels, len(state.counts)
+    apart = total_by_label(options.opening + gains.clip(min=0), labels, count)
+    hopeful = (state.counts <= largest) & (apart > state.scores - _SLACK)
+    where = library(labels).where
+    opened = where(state.block_sizes > 1, count + arange(len(labels), labels), -1)
+    return where(take(hopeful, labels), where(gains > 0, favourites, opened), -1)
 
 
 def pour(state: State, options: Options) -> Array:

@@ -13,6 +13,7 @@ from torch_spahm.search.arrays import (
     Floats,
     Indices,
     arange,
+    copy,
     count_labels,
     full,
     library,
@@ -84,7 +85,7 @@ class State:
 
     def typical_fit(self) -> float:
         """Return the median log ratio of an atom's likelihood in its block to that alone."""
-        rows = arange(len(self.labels), self.labels)[:: -(-len(self.labels) // _NUM_SAMPLES)] + 0
+        rows = copy(arange(len(self.labels), self.labels)[:: -(-len(self.labels) // _NUM_SAMPLES)])
         within = Pairs(rows, take(self.labels, rows), rows, self.blocks, self.statistics)
         alone = Pairs.of(rows, full(len(rows), -1, rows), self.blocks)
         ratios = self.likelihood.gains(within) - self.likelihood.gains(alone)

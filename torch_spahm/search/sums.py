@@ -38,8 +38,8 @@ def add_rows(totals: Tensor, labels: Tensor, table: Tensor, rows: Tensor, sign: 
 
 
 def _replace_rows(table: np.ndarray, rows: Indices, new: np.ndarray, flags: Flags) -> np.ndarray:
-    table = table.copy()
-    table[rows[flags]] = new[flags]
+    table, chosen = table.copy(), flags.nonzero()[0]
+    table[rows[chosen]] = new.take(chosen, axis=0)
     return table
 
 

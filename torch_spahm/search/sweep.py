@@ -12,7 +12,8 @@ from torch_spahm.search.transfer import Proposals, transfer
 _NEGLIGIBLE_RISE = 2e-3  # nats an atom, times the root of its width, which is how gains spread
 _FEW_MOVES = 0.02  # of the atoms
 _FEW_BLOCKS = 0.002  # of the blocks
-_DRIFT = 20  # negligible rises, which a fit may make without stirring a sweep that moved few atoms
+_SMALL_RISE = 2  # negligible ones. A sweep is quiet if it gains less, or makes few moves
+_DRIFT = 20  # negligible rises, which a fit may make without stirring a quiet sweep
 _ROUNDS = 2
 _LARGEST_DISSOLVED = 12  # a larger block is worth giving up only for a twin, which a merge finds
 
@@ -65,11 +66,14 @@ class Sweep:
             # Blocks join two at a time, so while their number falls there may be more to join.
             shrinking = len(state.counts) < (1 - _FEW_BLOCKS) * len(before.counts)
             is_done = not shrinking and state.log_joint < before.log_joint + negligible
-            if is_done:
+            is_quiet = not shrinking and (
+                num_moved < _FEW_MOVES * len(start.labels)
+                or state.log_joint < start.log_joint + _SMALL_RISE * negligible
+            )
+            if is_done or is_quiet:
                 break
         if not self.keep_count:
             self.width = next_width(options.gains, seen.block_sizes == 1, self.width)
-        is_quiet = not shrinking and num_moved < _FEW_MOVES * len(start.labels)
         rise = negligible * (_DRIFT if is_quiet else 1)
         self._rest = _Rest(state, candidates, rise) if is_done or is_quiet else None
         return state

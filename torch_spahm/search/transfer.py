@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 from torch_spahm.search.arrays import (
     Array,
     arange,
+    at_least,
     count_labels,
     fetch,
     flagged,
@@ -98,7 +99,8 @@ class Appraisal:
 
         Without `sharing`, they touch different blocks, so their rises add up exactly.
         """
-        order = library(wanted).argsort(-self.rises, stable=True)
+        order = at_least(wanted)
+        order = order[library(order).argsort(-self.rises[order], stable=True)]
         return compatible(order, wanted, *self._entries, sharing)
 
     def carry_out(self, chosen: Array, growth: int | None = None) -> State:

@@ -12,8 +12,7 @@ MAX_CORRELATED_COLUMNS = 256
 
 _MAX_RANK = 16
 _ROWS_PER_FACTOR = 10  # with fewer, a factor can take up the difference between two atoms
-_FIRST_STEPS = 3
-_LATER_STEPS = 1
+_FIRST_STEPS = 2
 _LEAST_UNIQUENESS = 1e-8  # what 1 - Σ loadings² still resolves
 
 
@@ -47,11 +46,11 @@ def fit_covariance(
     rank, uniqueness = most, np.maximum(last.uniqueness, least)
     if last.rank == 0:
         rank, uniqueness = _first_guess(correlation, freedom, least, prices)
-    for _ in range(_LATER_STEPS if last.rank else _FIRST_STEPS):
+    for _ in range(1 if last.rank else _FIRST_STEPS):
         if rank == 0:
             break
         root = np.sqrt(uniqueness)[:, None]
-        values, axes = np.linalg.eigh(correlation / root / root.T)
+        values, axes = np.linalg.eigh(correlation / (root * root.T))
         # PCA takes the columns' own variances to be even, and finds factors that only mend that.
         excess = (values[::-1][:rank] - 1).clip(min=0)
         rank = int(np.sum(freedom / 2 * (excess - np.log1p(excess)) > prices[:rank]))

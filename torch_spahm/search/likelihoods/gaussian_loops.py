@@ -208,6 +208,16 @@ def residuals(points: Floats, centres: Floats, labels: Indices, scales: Floats) 
 
 
 @_compiled
+def scatter(points: Floats, centres: Floats, labels: Indices, weights: Floats) -> Floats:
+    found = np.zeros(points.shape[1])
+    for row in range(len(points)):
+        label, weight = np.uintp(labels[row]), weights[row]
+        for d in range(points.shape[1]):
+            found[d] += weight * (points[row, d] - centres[label, d]) ** 2
+    return found
+
+
+@_compiled
 def distances(points: Floats, centres: Floats, labels: Indices) -> Floats:
     found = np.empty(len(points))
     for row in range(len(points)):

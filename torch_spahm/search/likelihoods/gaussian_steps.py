@@ -98,6 +98,12 @@ def residuals(points: Tensor, centres: Tensor, labels: Tensor, scales: Tensor) -
     return (points - centres[labels]).mul_(scales[:, None])
 
 
+@twin(loops.scatter)
+def scatter(points: Tensor, centres: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """Return the weighted sums of squares, (D,), of such residuals, for `weights` (N,)."""
+    return weights @ (points - centres[labels]).square_()
+
+
 @twin(loops.distances)
 def distances(points: Tensor, centres: Tensor, labels: Tensor) -> Tensor:
     """Return the squared distances, (N,), of points, (N, D), from their labels' centres, (L, D)."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from torch_spahm.families._columns import NEGLIGIBLE
 from torch_spahm.families._covariance import Covariance, Spread, Whitening
-from torch_spahm.search.arrays import Array, Floats, fetch, library, on_host, send
+from torch_spahm.search.arrays import Array, Floats, copy, fetch, library, on_host, send
 from torch_spahm.search.likelihoods import gaussian_steps as steps
 from torch_spahm.search.likelihoods.factors import fit_covariance
 
@@ -29,10 +29,13 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, points: Array, weights: Array, labels: Array, blocks: Array, whole: bool) -> Self:
         """Summarise atoms, (N, D), of precisions (N,), in `GaussianLikelihood` blocks, (L, S)."""
-        xp, averages = library(points), blocks[:, 3:] / blocks[:, 2:3]
-        errors = steps.residuals(points, averages, labels, xp.sqrt(weights))
-        scatter = errors.T @ errors if whole else xp.einsum("nd,nd->d", errors, errors)
-        return cls(blocks[:, 2:3] + 0, averages, scatter, len(labels))
+        averages = blocks[:, 3:] / blocks[:, 2:3]
+        if whole:
+            errors = steps.residuals(points, averages, labels, weights**0.5)
+            scatter = errors.T @ errors
+        else:
+            scatter = steps.scatter(points, averages, labels, copy(weights))
+        return cls(copy(blocks[:, 2:3]), averages, scatter, len(labels))
 
 
 @dataclass(frozen=True, eq=False)

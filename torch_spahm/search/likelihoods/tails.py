@@ -28,7 +28,7 @@ from torch_spahm.search.clients import Clients
 _FIRST_FREEDOM = 4.0  # the usual choice for a robust fit
 _FREEDOMS: Floats = np.exp2(np.arange(10.0))
 _NUM_SAMPLES = 1024
-_STEPS = 3
+_STEPS = 2
 
 Freedoms = tuple[float | None, float | None]
 """Those of the copies and of the clients, with None for one to learn."""
