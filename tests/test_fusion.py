@@ -258,7 +258,7 @@ def test_confidence_is_the_scaled_posterior_given_the_other_clients():
 
 
 def test_confidence_is_calibrated():
-    pairs = [stated_and_right(simulated(60, 30, 6, 3, seed=seed)) for seed in range(3)]
+    pairs = [stated_and_right(simulated(60, 30, 6, 3, seed=seed)) for seed in range(10)]
     stated, right = map(np.concatenate, zip(*pairs, strict=True))
     for low, high in [(0, 0.7), (0.7, 0.95), (0.95, 1)]:
         chosen = (low < stated) & (stated <= high)

@@ -28,7 +28,7 @@ from torch_spahm.search.clients import Clients
 _FIRST_FREEDOM = 4.0  # the usual choice for a robust fit
 _FREEDOMS: Floats = np.exp2(np.arange(10.0))
 _NUM_SAMPLES = 1024
-_STEPS = 2
+_STEPS = 3
 
 Freedoms = tuple[float | None, float | None]
 """Those of the copies and of the clients, with None for one to learn."""
@@ -86,7 +86,7 @@ def fit_tails(
     limit = full(1, most, squares)
     # The work is in 1 / ν, the heaviness, so that plain noise needs no branch on a device.
     heaviness, own = full(1, 0, squares), full(len(squares), 1, squares)
-    for _ in range(_STEPS):
+    for step in range(_STEPS):
         # The copies' stretches would absorb any change in their client's, so they are let move
         # with it. A copy then tells of its client as if it had this share of its freedom.
         telling = 1 / (1 + counts * heaviness)
@@ -97,7 +97,8 @@ def fit_tails(
 
         spread = client[owners]
         scaled, room = squares / spread, most / spread
-        heaviness = copy_priors.best(scaled[sample], counts[sample], room[sample])
+        if step in (0, _STEPS - 1):  # this choice is the costly one, and seldom changes between
+            heaviness = copy_priors.best(scaled[sample], counts[sample], room[sample])
         own = _stretch(scaled, counts, heaviness, room)
         if on_host(heaviness) and heaviness == 0:
             break  # further steps would repeat this one
