@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn import datasets
+from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 
@@ -67,6 +70,24 @@ def standardised(local_atoms: list[np.ndarray]) -> list[np.ndarray]:
     return [(atoms - everyone.mean(0)) / scale for atoms in local_atoms]
 
 
+def with_tensors() -> AbstractContextManager:
+    """Within this, `fuse` takes the path for a device on CPU tensors too."""
+    return patch("torch_spahm.search.arrays._COMPILED_FOR", ())
+
+
+def kmeans_centres(clients: int = 25, clusters: int = 40) -> list[np.ndarray]:
+    """Let each client cluster 1,000 MNIST images of its own, shrunk to 7 × 7 pixels."""
+    images = np.load(data_folder() / "mnist.npz")["x_train"].reshape(-1, 7, 4, 7, 4)
+    shares = (
+        np.random.default_rng(0).permutation(len(images))[: 1000 * clients].reshape(clients, -1)
+    )
+    rows = images[shares].mean((3, 5)).reshape(clients, -1, 49) / 255
+    return [
+        KMeans(clusters, n_init=1, random_state=client).fit(own).cluster_centers_
+        for client, own in enumerate(rows)
+    ]
+
+
 def data_folder() -> Path:
     if "TORCH_SPAHM_DATA" not in os.environ:
         raise SystemExit("Set TORCH_SPAHM_DATA to the folder that holds the real data.")
@@ -113,7 +134,7 @@ OTHER_REAL_CASES = [
     Case("breast cancer, 10 clients", partial(class_means, "breast_cancer", 10, 1, 2)),
 ]
 
-# First run after the defaults were fixed. Tuning on them would spend them.
+# These need the real data. The defaults were chosen on other draws of them, from seed 100 up.
 HELD_OUT_CASES = [
     Case("MNIST, 30 clients", partial(class_means, "mnist", 30, 3, 6)),
     Case("motion-capture poses, 12 clients", partial(class_means, "poses", 12, 4, 8)),

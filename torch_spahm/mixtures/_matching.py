@@ -1,5 +1,6 @@
 """The match: of components by their means, with their covariances as a hint at the scale."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from torch_spahm._inputs import working_device
 from torch_spahm.aggregation import Aggregate, Aggregator, Arrays, Match, Shared
 from torch_spahm.errors import InputError
 from torch_spahm.families import Gaussian
-from torch_spahm.fusion import fuse_likeliest
+from torch_spahm.fusion import fuse, fuse_likeliest
 from torch_spahm.mixtures._components import Components, common_kind, pool
 from torch_spahm.mixtures._privacy import as_allowed
 from torch_spahm.mixtures._refine import summarize
@@ -119,9 +120,14 @@ def _match(parts: Sequence[Components], server: Aggregator) -> list[Tensor]:
     if varies.any():
         means, within = [mean[:, varies] for mean in means], within[varies]
 
-    learned = (means, None, -len(within))  # each learned noise variance has Akaike's price
-    shares = _NOISE_SHARES if (within > 1e-100).all() else ()
-    given = [(means, Gaussian(noise_variance=share * within), 0) for share in shares]
-    return fuse_likeliest(
-        [learned, *given], server.prior, server.seed, server.num_atoms
-    ).assignments
+    prior, seed, num_atoms = server.prior, server.seed, server.num_atoms
+    if not (within > 1e-100).all():
+        return fuse(means, prior=prior, seed=seed, num_atoms=num_atoms).assignments
+    # A variance learned for each column would trust most those that say least, such as pixels that
+    # are nearly always blank. And a mean far from the rest is a blend of two clusters, not a copy
+    # in a heavy tail. So the noise keeps the components' shape, and only its size is learned.
+    scaled = [mean * within.rsqrt() for mean in means]
+    shaped = partial(Gaussian, isotropic=True, degrees_of_freedom=math.inf)
+    learned = (scaled, shaped(), -1)  # the learned variance has Akaike's price
+    given = [(scaled, shaped(noise_variance=share), 0) for share in _NOISE_SHARES]
+    return fuse_likeliest([learned, *given], prior, seed, num_atoms).assignments

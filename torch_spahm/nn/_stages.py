@@ -156,6 +156,7 @@ def _rows(site: "NetworkClient", shared: Shared) -> tuple[Tensor, Tensor]:
 
 
 def _targets(site: "NetworkClient") -> Tensor:
+    assert site._y is not None
     return _head.read_targets(site._y, site._structure, len(site._like)).to(site._like.device)
 
 
