@@ -181,7 +181,9 @@ def _maximize_bound(
         return -value / len(x), (pull - pack(gradient) * stretch) / len(x)
 
     # Along a feature that hardly matters, unbounded points drift far from the rows they stand for.
-    edges = np.stack([x.min(0), x.max(0)]) + [[-0.1], [0.1]] * (np.ptp(x, axis=0) > 0)
+    # They stay on a constant column, unless that would make a point the site's only row.
+    varies = np.ptp(x, axis=0) > 0
+    edges = np.stack([x.min(0), x.max(0)]) + [[-0.1], [0.1]] * (varies | ~varies.any())
     low, high = (np.broadcast_to(edge, points.shape) for edge in edges)
     lower = Parameters(low, np.log(shortest), np.log(1e-6), np.log(1e-6), -10.0)
     upper = Parameters(high, np.log(shortest.clip(1e3)), np.log(1e2), np.log(1e1), 10.0)
