@@ -175,14 +175,16 @@ def test_refinement_is_the_same_however_the_documents_are_dealt():
         topics.fuse_models(models, refinement_rounds=1)
 
 
-def test_documents_that_do_not_suit_their_model_are_refused():
+def test_documents_are_read_by_name_or_refused():
     pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame(documents(20), columns=[f"w{i}" for i in range(25)])
     named, bare = topics.HDP().fit(frame), topics.HDP().fit(frame.to_numpy())
     for model, words in [(named, None), (bare, [frame.columns])]:
-        topics.fuse_models([model], vocabularies=words, data=[frame])
-        with pytest.raises(InputError, match=r"Client 0: .* got 'w24' for 'w0'"):
-            topics.fuse_models([model], vocabularies=words, data=[frame.iloc[:, ::-1]])
+        plain, turned = (
+            topics.fuse_models([model], vocabularies=words, data=[own]).model.components_
+            for own in (frame, frame.iloc[:, ::-1])
+        )
+        np.testing.assert_allclose(turned, plain)
     piped = make_pipeline(CountVectorizer(), topics.HDP()).fit(["red fox", "red hen"])
     for wrong in ("red fox", piped[0].transform(["red fox"])):
         with pytest.raises(InputError, match=r"Client 0: .* a list of texts"):

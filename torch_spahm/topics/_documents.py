@@ -14,6 +14,7 @@ from torch_spahm.errors import InputError
 _ITERATIONS = 30
 _TOLERANCE = 1e-3  # of a document's tokens
 _HELD_OUT = 0.2
+_LEAST_DOCUMENTS = 5  # fewer do not show how much documents scatter
 _MOST_STRAY = 4.0  # times the squared distance that sampling would give
 _LEAST_LIKENESS = 0.4  # a correlation, which is near 0 if the columns are shifted
 
@@ -55,6 +56,7 @@ def require_own(documents: csr_array, seen: np.ndarray) -> None:
     scatter = np.maximum(scatter + given**2 * (lengths @ lengths), found)
     noise = weights @ scatter / found.sum() * (1 / found.sum() + 1 / seen.sum())
     is_foreign = weights @ (own - given) ** 2 > _MOST_STRAY * noise
+    is_foreign &= documents.shape[0] >= _LEAST_DOCUMENTS
     if np.allclose(seen, seen.round(), rtol=0, atol=0.05):
         is_foreign |= np.array_equal(np.sort(seen.round()), np.sort(found))
     else:  # an online fit, which remembers its last documents best
