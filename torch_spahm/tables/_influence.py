@@ -133,7 +133,8 @@ def _along(column: Column, own: np.ndarray) -> Iterator[_Sweep]:
         }
         shown = np.array(labels[int(period)].split()) if period > 1 else 24 * ticks
         settings = np.column_stack([np.sin(angles), np.cos(angles)])
-        yield _Sweep(name, pair, settings, shown, np.ones(len(ticks)), 0, [6])
+        others = [2, 5] if period == 7 else [3, 6, 9]  # one alone can miss a cycle's whole swing
+        yield _Sweep(name, pair, settings, shown, np.ones(len(ticks)), 0, others)
 
 
 def _shown(tick: object) -> str:
