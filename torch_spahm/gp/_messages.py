@@ -11,7 +11,13 @@ from torch_spahm._checks import require_shapes
 from torch_spahm.aggregation import Arrays, Policy
 from torch_spahm.errors import InputError
 from torch_spahm.gp._maths.factors import Factor
-from torch_spahm.gp._maths.linalg import diagonal, pack_lower, packed_size, unpack_lower
+from torch_spahm.gp._maths.linalg import (
+    diagonal,
+    pack_lower,
+    packed_size,
+    unpack_lower,
+    unpack_symmetric,
+)
 from torch_spahm.gp._maths.prior import Prior, decode
 from torch_spahm.gp._maths.sums import Sums
 
@@ -142,8 +148,8 @@ def write_sums(sums: Sums) -> dict[str, Tensor]:
 
 
 def read_sums(reply: Arrays) -> Sums:
-    lower = unpack_lower(reply["gram"])
-    return Sums(lower + lower.tril(-1).mT, reply["projection"], reply["misfit"], reply["num_rows"])
+    gram = unpack_symmetric(reply["gram"])
+    return Sums(gram, reply["projection"], reply["misfit"], reply["num_rows"])
 
 
 def check_sums(reply: Arrays, layout: Layout, size: int) -> None:

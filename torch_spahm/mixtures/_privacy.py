@@ -55,8 +55,8 @@ def without_strays(site: "MixtureClient", fused: Components, shared: Shared) -> 
     Such a row would outweigh all the others in its component's squares, where it could be read.
     """
     rows, own = site._in(Scaling.read(shared)), site._components
-    is_shown = _people(site, own).numpy() >= shared.policy.min_rows
-    if shared.policy.min_rows == 1 or is_shown.all():
+    least = shared.policy.min_rows
+    if least == 1 or (is_shown := _people(site, own).numpy() >= least).all():
         return rows
     suspects = np.flatnonzero(
         ~is_shown[responsibilities(own, site._in(site._scaling))[0].argmax(1)]

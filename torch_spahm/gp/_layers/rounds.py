@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_spahm._arrays import Arrays
+from torch_spahm._rounds.totals import add_up
 from torch_spahm.gp._layers.features import MOST_CURVE_WEIGHTS, MOST_STEPS, ROWS_A_WEIGHT, Features
 from torch_spahm.gp._layers.links import POWERS, Classes, Link, Warp
 from torch_spahm.gp._layers.shared import (
@@ -39,7 +40,7 @@ from torch_spahm.gp._maths.linalg import (
     packed_size,
     solve_lower,
     times,
-    unpack_lower,
+    unpack_symmetric,
 )
 from torch_spahm.gp._maths.posterior import CHUNK
 
@@ -196,7 +197,7 @@ def later_statistics(state: Learning, learned: Rows, later: Rows, size: int) -> 
 
 def with_later_rows(model: SharedGP, total: Tensor) -> SharedGP:
     """Condition the model on the total of the sites' `later_statistics`."""
-    gram, (mean, root, variances, noise) = _symmetric(total), model.weights
+    gram, (mean, root, variances, noise) = unpack_symmetric(total), model.weights
     size = gram.shape[1] - 1
     move, narrowing = posterior(gram, torch.ones_like(gram[:, 0, 1:]), noise)
     mean = mean + times(root[..., :size], move)
@@ -231,18 +232,13 @@ def _without_effects(state: Learning, gram: Tensor) -> Tensor:
     return gram - explained.mT @ explained
 
 
-def _symmetric(packed: Tensor) -> Tensor:
-    lower = unpack_lower(packed)
-    return lower + lower.tril(-1).mT
-
-
 def step(state: Learning, total: Arrays) -> Learning:
     """Return the state after the `total` of all the sites' `statistics`."""
     model, features, rows = state.model, state.following, float(total["rows"])
     link, (_, _, variances, noise) = model.link, model.weights
     whitener = features.whitener
     turn = torch.block_diag(whitener, whitener.new_ones(1, 1))
-    gram = turn.T @ _symmetric(total["gram"]) @ turn
+    gram = turn.T @ unpack_symmetric(total["gram"]) @ turn
     found = learn_weights(gram, features.groups, variances, noise, rows if link.has_noise else None)
     told = torch.linalg.eigh(found.root.mT @ gram[:, :-1, :-1] @ found.root)[1].flip(2)
     weights = found._replace(mean=found.mean @ whitener.T, root=whitener @ found.root @ told)
@@ -267,17 +263,14 @@ def step(state: Learning, total: Arrays) -> Learning:
 def learn(state: Learning, sites: Sequence[Rows]) -> SharedGP:
     """Play the rounds where all the rows are at hand."""
     while not state.is_settled:
-        total: dict[str, Tensor] = {}
-        for rows in sites:
-            sums = statistics(state, rows.first(LEARNING_ROWS))
-            total = {name: total.get(name, 0) + own for name, own in sums.items()}
+        total = add_up([statistics(state, rows.first(LEARNING_ROWS)) for rows in sites])
         state = step(state, total)
     return state.model
 
 
 def _surveyed(model: SharedGP, total: Arrays) -> SharedGP:
     """Take the inputs' mean and covariance from the first sums."""
-    moments = _symmetric(total["inputs"]) / total["rows"]
+    moments = unpack_symmetric(total["inputs"]) / total["rows"]
     centre, moments = moments[1:, 0], moments[1:, 1:]
     eye = model.features.metric
     scatter = cholesky(moments - centre.outer(centre) + 1e-6 * eye)

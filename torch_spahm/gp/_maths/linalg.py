@@ -61,5 +61,10 @@ def unpack_lower(packed: Tensor) -> Tensor:
     return matrix
 
 
+def unpack_symmetric(packed: Tensor) -> Tensor:
+    lower = unpack_lower(packed)
+    return lower + lower.tril(-1).mT
+
+
 def packed_size(size: int) -> int:
     return size * (size + 1) // 2

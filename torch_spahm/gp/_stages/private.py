@@ -21,7 +21,13 @@ from torch_spahm._rounds.policy import number_people, require_budget
 from torch_spahm.aggregation import Arrays, Policy, Program, Site, Sum
 from torch_spahm.errors import InputError
 from torch_spahm.gp._learners.regression import SparseGP
-from torch_spahm.gp._maths.linalg import cholesky, eye_like, pack_lower, packed_size, unpack_lower
+from torch_spahm.gp._maths.linalg import (
+    cholesky,
+    eye_like,
+    pack_lower,
+    packed_size,
+    unpack_symmetric,
+)
 from torch_spahm.gp._maths.posterior import CHUNK, Basis, Posterior
 from torch_spahm.gp._maths.prior import Prior
 from torch_spahm.gp._messages import on_device, write_prior
@@ -80,9 +86,8 @@ def _check(shared: Arrays, sums: Arrays) -> None:
 
 def _finish(asked: Arrays, total: Arrays) -> Arrays:
     """Fit the kernel's variance and the noise to the total, which costs no further privacy."""
-    lower = unpack_lower(total["moments"].cpu())
-    lower = lower / _weights(lower)
-    moments, blur = lower + lower.tril(-1).T, float(total[VARIANCE]) / 2
+    weighted = unpack_symmetric(total["moments"].cpu())
+    moments, blur = weighted / _weights(weighted), float(total[VARIANCE]) / 2
     count = max(float(total["count"]) / _COUNT, 1.0)
     values, directions = torch.linalg.eigh(moments[:-1, :-1])
     # Noise alone reaches the edge of Wigner's semicircle, and inflates what lies beyond it.
