@@ -64,5 +64,6 @@ def require_real(values: Any, name: str) -> None:
 
 def first_unbounded(table: Tensor) -> list[int] | None:
     """Return the row and column of the first entry of (N, D) that is NaN or beyond the limit."""
-    is_bounded = table.abs() <= MAX_MAGNITUDE
-    return None if is_bounded.all() else (~is_bounded).nonzero()[0].tolist()
+    if not table.numel() or table.amax().maximum(-table.amin()) <= MAX_MAGNITUDE:
+        return None
+    return (~(table.abs() <= MAX_MAGNITUDE)).nonzero()[0].tolist()

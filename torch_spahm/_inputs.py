@@ -49,7 +49,7 @@ def read_clients(local_atoms: Iterable[Any]) -> tuple[list[Tensor], list[str] | 
         raise InputError("Expected at least one client, got no clients.")
     _check_column_order(names)
 
-    widths = [(index, atoms.shape[1]) for index, atoms in enumerate(clients) if len(atoms)]
+    widths = [(index, atoms.shape[1]) for index, atoms in enumerate(given) if atoms.shape[0]]
     first, width = widths[0] if widths else (0, max(atoms.shape[1] for atoms in clients))
     for index, other in widths:
         if other != width:
@@ -59,7 +59,7 @@ def read_clients(local_atoms: Iterable[Any]) -> tuple[list[Tensor], list[str] | 
             )
     own = next(iter(names.values()), [])
     is_named = all(isinstance(name, str) for name in own) and all(n == own for n in names.values())
-    shaped = [atoms if len(atoms) else atoms.reshape(0, width) for atoms in clients]
+    shaped = [atoms if atoms.numel() else atoms.reshape(0, width) for atoms in clients]
     return shaped, own if own and is_named else None
 
 
@@ -211,7 +211,7 @@ def locate(clients: list[Tensor], row: int, who: str) -> str:
 def working_device(clients: list[Tensor], device: torch.device | str | None) -> torch.device:
     """Return `device`, or else the one that the atoms are on."""
     if device is None:
-        found = {atoms.device for atoms in clients if len(atoms)} or {clients[0].device}
+        found = {atoms.device for atoms in clients if atoms.numel()} or {clients[0].device}
         if len(found) > 1:
             names = ", ".join(sorted(map(str, found)))
             raise InputError(f"The atoms are on several devices ({names}). Pass `device`.")
@@ -231,6 +231,6 @@ def working_device(clients: list[Tensor], device: torch.device | str | None) -> 
 
 def result_dtype(clients: list[Tensor]) -> torch.dtype:
     """Return float32 if all atoms came as floats of at most that size, or else float64."""
-    given = [atoms for atoms in clients if len(atoms)] or clients
+    given = [atoms for atoms in clients if atoms.numel()] or clients
     single = all(atoms.is_floating_point() and atoms.element_size() <= 4 for atoms in given)
     return torch.float32 if single else torch.float64

@@ -237,7 +237,7 @@ def _fuse(
     clients, names = _inputs.read_clients(local_atoms)
     if names and warm_start and warm_start._columns not in (None, names):
         raise InputError(f"warm_start has the columns {warm_start._columns}, got {names}.")
-    sizes, dtype = np.array([len(client) for client in clients]), _inputs.result_dtype(clients)
+    sizes, dtype = np.array([own.shape[0] for own in clients]), _inputs.result_dtype(clients)
     if num_atoms is not None:
         _inputs.check_num_atoms(num_atoms, sizes)
     atoms = _inputs.stack(clients, _inputs.working_device(clients, device))
@@ -293,11 +293,16 @@ def _unmatched_clients(fusion: Fusion) -> list[int]:
 
     A client with so few atoms that they could all be rare by chance is left out.
     """
-    clients, counts = (
-        Clients(np.array([len(own) for own in fusion.assignments])),
-        to_host(fusion.counts),
-    )
-    labels, size = to_host(torch.cat(fusion.assignments)), len(clients) + len(counts)
+    clients = Clients(np.array([own.shape[0] for own in fusion.assignments]))
+    counts, labels = to_host(fusion.counts), to_host(torch.cat(fusion.assignments))
+    # Nearly always, every client shares an atom with a holder of the most shared one.
+    is_near, is_met = np.zeros(len(clients), dtype=bool), np.zeros(len(counts), dtype=bool)
+    is_near[clients.owners[labels == 0]] = True
+    is_met[labels[is_near[clients.owners]]] = True
+    is_near[clients.owners[is_met[labels]]] = True
+    if (is_near | (clients.sizes == 0)).all():
+        return []
+    size = len(clients) + len(counts)
     graph = coo_array((np.ones(len(labels)), (clients.owners, len(clients) + labels)), (size, size))
     groups = connected_components(graph, directed=False)[1][: len(clients)]
     linked = groups == np.bincount(groups).argmax()

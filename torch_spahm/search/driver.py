@@ -90,7 +90,8 @@ class Search:
             likelihood, order = state.likelihood.first(clients.num_atoms), np.arange(size, occupied)
             state, sweep.width = place(clients, likelihood, state.prior, order, state, sweep.width)
             state, converged = state.fitted(self.given), False
-        if not converged and (pilot is clients or clients.num_atoms > 2 * pilot.num_atoms):
+        is_rough = pilot is clients or clients.num_atoms > 2 * pilot.num_atoms
+        if not converged and is_rough and state.likelihood.has_latents:
             # The first fit is biased by the tails that newcomers are allowed. A sweep costs more.
             state = state.refit(self.given)
         return (state, True) if converged else self.climb(state)

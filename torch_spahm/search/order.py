@@ -16,17 +16,18 @@ def canonical_order(atoms: Tensor, clients: Clients) -> tuple[Indices, Clients, 
     """
     ranks = _ranks(atoms)
     rows = np.argsort(clients.owners * len(ranks) + ranks)
-    groups = np.split(rows, clients.sizes[clients.sizes > 0].cumsum()[:-1])
-    groups.sort(key=lambda group: ranks[group].tolist())
-    rows = np.concatenate(groups)
-    return rows, Clients(np.array([len(group) for group in groups])), ranks[rows]
+    keys, ends = ranks[rows].astype(">i8"), clients.offsets.tolist()  # whose bytes sort as they do
+    occupied = np.flatnonzero(clients.sizes).tolist()
+    order = np.array(sorted(occupied, key=lambda each: keys[ends[each] : ends[each + 1]].tobytes()))
+    rows = rows[clients.rows_of(order)]
+    return rows, Clients(clients.sizes[order]), ranks[rows]
 
 
 def _ranks(atoms: Tensor) -> Indices:
     """Rank the rows lexicographically, (N,), with equal rows equal. One column usually does."""
     ranks = np.zeros(len(atoms), dtype=np.int64)
-    for column in atoms.T:
-        within = np.unique(to_host(column), return_inverse=True)[1]
+    for column in range(atoms.shape[1]):
+        within = np.unique(to_host(atoms[:, column]), return_inverse=True)[1]
         ranks = (
             np.unique(ranks * len(ranks) + within, return_inverse=True)[1]
             if ranks.any()

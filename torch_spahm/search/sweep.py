@@ -43,8 +43,7 @@ class Sweep:
 
     def __call__(self, start: State) -> State:
         """Return a likelier state, or `start` if the last sweep settled and little has changed."""
-        rest = self._rest_at(start)
-        if rest and start.log_joint < rest.state.log_joint + rest.stirring_rise:
+        if self._rest_at(start):
             return start
         negligible = _NEGLIGIBLE_RISE * len(start.labels) * math.sqrt(start.blocks.shape[1])
         candidates = Candidates(start, self.width, self.exhaustive)
@@ -79,11 +78,14 @@ class Sweep:
         return state
 
     def options(self, state: State) -> Options:
-        """Return the options in `state`, from the last sweep's candidates if it settled there."""
+        """Return the options in `state`, or those at the last sweep if little has changed since."""
         if rest := self._rest_at(state):
-            return rest.candidates.at(state)
+            return rest.candidates.at(rest.state)
         return Candidates(state, self.width).at(state)
 
     def _rest_at(self, state: State) -> _Rest | None:
-        """Return where the last sweep settled, if `state` is that partition."""
-        return self._rest if self._rest and self._rest.state.labels is state.labels else None
+        """Return where the last sweep settled, if `state` is that partition and hardly likelier."""
+        rest = self._rest
+        if rest is None or rest.state.labels is not state.labels:
+            return None
+        return rest if state.log_joint < rest.state.log_joint + rest.stirring_rise else None

@@ -46,6 +46,11 @@ class Likelihood(ABC):
 
     is_thread_safe = False
 
+    @property
+    def has_latents(self) -> bool:
+        """Whether the atoms have latent variables, so that one `refit` leaves work for the next."""
+        return True
+
     @abstractmethod
     def statistics(self) -> Array:
         """Return the statistics, (N, S), of atoms about whose blocks nothing is known."""

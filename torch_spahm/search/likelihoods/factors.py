@@ -68,6 +68,11 @@ def _first_guess(
 ) -> tuple[int, Floats]:
     """Return a rank that pays the factors' `prices`, and the columns' uniqueness, (D,)."""
     width, ranks = len(correlation), np.arange(1, len(prices) + 1)
+    # Σ (λ - 1)⁴ bounds the largest eigenvalue, and costs a tenth as much.
+    off_diagonal = correlation - np.eye(width)
+    excess = math.sqrt(np.linalg.norm(off_diagonal @ off_diagonal))
+    if freedom / 2 * (excess - math.log1p(excess)) <= prices[0]:
+        return 0, np.ones(width)
     # Probabilistic PCA gives every rank's likelihood from the eigenvalues alone.
     values = np.linalg.eigvalsh(correlation)[::-1][: len(prices)].clip(min=least.mean())
     rest = ((width - values.cumsum()) / (width - ranks)).clip(min=least.mean())

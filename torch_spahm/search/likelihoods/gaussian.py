@@ -88,6 +88,7 @@ class GaussianLikelihood(Likelihood):
         family: What the user gave.
         fit: Fits `spread`, unless that is given.
         clients: The first few of the table's, which are all that the likelihood covers.
+        was_plain: Whether `tails` only allow for newcomers, and earlier clients needed none.
     """
 
     family: Gaussian
@@ -96,6 +97,7 @@ class GaussianLikelihood(Likelihood):
     spread: Spread
     clients: Clients
     tails: Tails
+    was_plain: bool = False
 
     @classmethod
     def at(
@@ -119,6 +121,10 @@ class GaussianLikelihood(Likelihood):
         return cls.at(family, plain, None, atoms, sizes, typical_weight(family, atoms))
 
     is_thread_safe = True
+
+    @property
+    def has_latents(self) -> bool:
+        return not self.tails.is_plain
 
     def statistics(self) -> Array:
         return self._statistics(arange(self.clients.num_atoms, self.table.variances), None)
@@ -173,7 +179,8 @@ class GaussianLikelihood(Likelihood):
     def first(self, num_atoms: int) -> Self:
         count = int(np.searchsorted(self.table.sizes.cumsum(), num_atoms)) + 1
         tails = first_tails(_freedoms(self.family), count, self.table.variances)
-        return replace(self, clients=Clients(self.table.sizes[:count]), tails=tails)
+        clients = Clients(self.table.sizes[:count])
+        return replace(self, clients=clients, tails=tails, was_plain=self.tails.is_plain)
 
     def simpler(self) -> Self | None:
         if self.fit is None or self.clients.num_atoms >= _ATOMS_PER_COLUMN * self.spread.width:
@@ -181,6 +188,11 @@ class GaussianLikelihood(Likelihood):
         return replace(self, fit=self.fit.independent())
 
     def refit(self, statistics: Array, labels: Array, blocks: Array) -> tuple[Self, Array]:
+        if self.was_plain and not self.tails.is_plain:
+            tails = first_tails((math.inf, math.inf), len(self.clients), blocks)
+            plain = self._with_tails(tails)
+            statistics = plain.statistics()
+            return plain.refit(statistics, labels, sum_rows(statistics, labels, len(blocks)))
         given, weights = _freedoms(self.family), statistics[:, 2]
         if given[0] is None:
             # The precisions' mean and the noise variance trade off, so each would only creep.
@@ -268,7 +280,7 @@ class GaussianLikelihood(Likelihood):
         return library(blocks).hstack([blocks[:, :3], sums])
 
     def _with_tails(self, tails: Tails) -> Self:
-        changed = replace(self, tails=tails)
+        changed = replace(self, tails=tails, was_plain=False)
         vars(changed).update(_points=self._points, _prior=self._prior)  # to spare working them out
         return changed
 

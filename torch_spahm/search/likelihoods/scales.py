@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm.families._columns import NEGLIGIBLE, Columns
+from torch_spahm.search.arrays import take, to_host
 from torch_spahm.search.likelihoods.neighbours import nearest_elsewhere, some_rows
 
 _NUM_PROBES = 128
@@ -45,11 +46,13 @@ def _neighbour_shares(atoms: Tensor, owners: Tensor, columns: Columns) -> np.nda
     """Return half the mean squared standardised distance to the nearest atom of another client."""
     weights = columns.variance.rsqrt() * columns.varies
     probes, others = (some_rows(atoms, n) for n in (_NUM_PROBES, _NUM_NEIGHBOURS))
-    x, y = ((atoms[rows] - columns.mean) * weights for rows in (probes, others))
+    x, y = (take(atoms, rows).sub_(columns.mean).mul_(weights) for rows in (probes, others))
     own, near = nearest_elsewhere(x, y, owners[probes], owners[others])
     return ((x[own] - y[near]).square().sum(1) / (2 * columns.varies.sum())).cpu().numpy()
 
 
 def sorted_sample(atoms: Tensor) -> np.ndarray:
     """Return some of each column's values in order, (D, n)."""
-    return np.sort(atoms[some_rows(atoms, _NUM_SAMPLES)].T.contiguous().cpu().numpy())
+    sample = to_host(take(atoms, some_rows(atoms, _NUM_SAMPLES))).T.copy()
+    sample.sort()
+    return sample
