@@ -46,10 +46,7 @@ def test_result_is_consistent_and_its_log_joint_exact(device):
     expected = oracles.log_joint(problem.local_atoms, assignments, fusion.family, fusion.prior)
     assert fusion.log_joint == pytest.approx(expected)
     assert fusion.converged
-    # One true pair lies so far apart that it is a toss-up, so the truth need not be likeliest.
-    truth = [*problem.truth, np.empty(0, dtype=int)]
-    assert expected >= oracles.log_joint(problem.local_atoms, truth, fusion.family, fusion.prior)
-    assert problem.score(assignments) > 0.99
+    assert problem.score(assignments) == 1
     assert fusion.counts.tolist() == sorted(np.bincount(np.concatenate(assignments)), reverse=True)
     for tensor in (fusion.atoms, fusion.counts, *fusion.assignments):
         assert tensor.device.type == device.type
@@ -318,3 +315,16 @@ from torch_spahm import *
 print(sorted({"flwr", "gpytorch", "pandas", "matplotlib", "sklearn", "numba"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_the_rounding_that_k_means_leaves_on_zeros_makes_no_outliers():
+    rng, problem = np.random.default_rng(0), simulated(20, 30, 6, 0.3, 0.9)
+    values = np.eye(30)[0]  # of a sparse column
+    local_atoms = [
+        np.c_[atoms, values[held] * rng.lognormal(0, 1, len(held))]
+        for atoms, held in zip(problem.local_atoms, problem.truth, strict=True)
+    ]
+    exact = fuse(local_atoms)
+    for atoms in local_atoms:
+        atoms[:, -1] += rng.integers(-3, 4, len(atoms)) * 2.0**-60
+    assert len(fuse(local_atoms).atoms) == len(exact.atoms) < 34

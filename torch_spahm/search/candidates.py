@@ -97,11 +97,12 @@ class Candidates:
 def next_width(gains: Array, unmatched: Array, width: int) -> int:
     """Return how many candidates to find next, given the gains, (N, k), at `width` of them.
 
-    One more than any atom has use for is enough, and `USUAL_WIDTH` is plenty. But an atom that is
-    `unmatched`, (N,), though all its candidates fit well is in a crowd, such as dead units form.
+    One more than any atom has use for is enough, and `USUAL_WIDTH` is plenty. But atoms that are
+    `unmatched`, (N,), though all their candidates fit well are in a crowd, such as dead units form.
+    A single one turns up by chance wherever blocks overlap.
     """
-    most_useful, most_strong, most_crowded = map(int, fetch(*_most_used(gains, unmatched)))
-    if width >= USUAL_WIDTH and most_crowded >= width - 1:
+    most_useful, most_strong, crowded = map(int, fetch(*_most_used(gains, unmatched, width)))
+    if width >= USUAL_WIDTH and crowded > 1:
         return max(width, min(4 * width, _MOST_CANDIDATES // len(gains)))
     if width > USUAL_WIDTH and most_strong >= USUAL_WIDTH:
         return min(most_strong + 2, width)
@@ -109,23 +110,23 @@ def next_width(gains: Array, unmatched: Array, width: int) -> int:
 
 
 @compiled()
-def _most_used_loop(gains: Floats, unmatched: Flags) -> tuple[int, int, int]:
-    most_useful = most_strong = most_crowded = 0
+def _most_used_loop(gains: Floats, unmatched: Flags, width: int) -> tuple[int, int, int]:
+    most_useful = most_strong = crowded = 0
     for row in range(len(gains)):
         useful = strong = 0
         for gain in gains[row]:
             useful += gain > 0
             strong += gain > _STRONG_GAIN
         most_useful, most_strong = max(most_useful, useful), max(most_strong, strong)
-        most_crowded = max(most_crowded, strong * unmatched[row])
-    return most_useful, most_strong, most_crowded
+        crowded += unmatched[row] & (strong >= width - 1)
+    return most_useful, most_strong, crowded
 
 
 @twin(_most_used_loop)
-def _most_used(gains: Tensor, unmatched: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the most useful and the most strong gains of any atom, and of an unmatched one."""
+def _most_used(gains: Tensor, unmatched: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the most useful and the most strong gains of any atom, and how many are crowded."""
     strong = (gains > _STRONG_GAIN).sum(1)
-    return (gains > 0).sum(1).max(), strong.max(), (strong * unmatched).max()
+    return (gains > 0).sum(1).max(), strong.max(), (unmatched & (strong >= width - 1)).sum()
 
 
 @compiled()

@@ -43,11 +43,15 @@ def marginals(offsets: Indices, blocks: Indices, gains: Floats) -> tuple[Floats,
         rows = range(offsets[client], offsets[client + 1])
         for _ in range(_MAX_PASSES):
             for row in rows:
+                # Sums from either end leave each choice out, where subtracting it would cancel.
+                others = 0.0
+                for choice in range(width - 1, -1, -1):
+                    claims[row, choice] = others
+                    others += joining[row, choice] * room[row, choice]
+                before = opening[row]
                 for choice in range(width):
-                    others = opening[row]
-                    for other in range(width):
-                        if other != choice:
-                            others += joining[row, other] * room[row, other]
+                    others = before + claims[row, choice]
+                    before += joining[row, choice] * room[row, choice]
                     claim = claims[row, choice] = joining[row, choice] / others
                     # The largest claim stays out of the sum, which it would swamp.
                     block = blocks[row, choice]

@@ -17,7 +17,7 @@ from torch_spahm.search.nearest import is_indexed
 from torch_spahm.search.place import place
 from torch_spahm.search.resize import resize
 from torch_spahm.search.state import State
-from torch_spahm.search.sweep import Sweep
+from torch_spahm.search.sweep import Sweep, drift
 from torch_spahm.search.transfer import Appraisal, Proposals
 
 _PILOT_CLIENTS = 16
@@ -65,7 +65,12 @@ class Search:
         """Sweep and refit until that gains next to nothing. Also return whether it came to that."""
 
         def fit(state: State) -> State:
-            return state.refit(self.given) if refit and state is not start else state
+            if not refit or state is start:
+                return state
+            fitted = state.refit(self.given)
+            # While a fit gains much, so will the next, at a tenth of the cost of a sweep.
+            is_far = fitted.log_joint > state.log_joint + drift(state)
+            return fitted.refit(self.given) if is_far and fitted.likelihood.has_latents else fitted
 
         steps = min(steps or self.max_iterations, self.max_iterations)
         state, _, converged = climb(start, fit, [self.sweep], steps)

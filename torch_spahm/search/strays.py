@@ -68,7 +68,11 @@ def _lone_outliers(atoms: Tensor) -> Flags:
     lone = np.zeros(num_atoms, dtype=bool)
     most = max(2, num_atoms // 20) if num_atoms > 5 else 1
     for column in np.flatnonzero(stretched).tolist():
-        lone[_beyond_gap(atoms[:, column].cpu().numpy() - centre[column], gap, most)] = True
+        # Where most values tie, as the zeros that k-means leaves with its rounding on them, their
+        # spread is no scale, and more than a couple of others are simply a sparse column's values.
+        is_tied = 2 * len(np.unique(sample[column])) < sample.shape[1]
+        deviations = atoms[:, column].cpu().numpy() - centre[column]
+        lone[_beyond_gap(deviations, gap, min(most, 2) if is_tied else most)] = True
     return lone & (lone.sum() <= most)
 
 

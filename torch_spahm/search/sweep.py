@@ -18,6 +18,15 @@ _ROUNDS = 2
 _LARGEST_DISSOLVED = 12  # a larger block is worth giving up only for a twin, which a merge finds
 
 
+def _negligible(state: State) -> float:
+    return _NEGLIGIBLE_RISE * len(state.labels) * math.sqrt(state.blocks.shape[1])
+
+
+def drift(state: State) -> float:
+    """Return the rise in the log joint that a fit may make and yet leave the matches alone."""
+    return _DRIFT * _negligible(state)
+
+
 class _Rest(NamedTuple):
     """Where a sweep settled, and the rise in the log joint that would call for another."""
 
@@ -45,7 +54,7 @@ class Sweep:
         """Return a likelier state, or `start` if the last sweep settled and little has changed."""
         if self._rest_at(start):
             return start
-        negligible = _NEGLIGIBLE_RISE * len(start.labels) * math.sqrt(start.blocks.shape[1])
+        negligible = _negligible(start)
         candidates = Candidates(start, self.width, self.exhaustive)
         state, num_moved, shrinking = start, 0, False
         for turn in range(_ROUNDS):
@@ -73,7 +82,7 @@ class Sweep:
                 break
         if not self.keep_count:
             self.width = next_width(options.gains, seen.block_sizes == 1, self.width)
-        rise = negligible * (_DRIFT if is_quiet else 1)
+        rise = drift(start) if is_quiet else negligible
         self._rest = _Rest(state, candidates, rise) if is_done or is_quiet else None
         return state
 

@@ -24,7 +24,8 @@ def noise_scales(atoms: Tensor, owners: Tensor, columns: Columns) -> tuple[list[
     """
     close, typical = _typical_shares(_neighbour_shares(atoms, owners, columns))
     sample = sorted_sample(atoms)
-    ties = (sample == sample[:, sample.shape[1] // 2, None]).sum(1) - 1
+    rounding = to_host(NEGLIGIBLE * columns.variance)[:, None]  # which k-means leaves on zeros
+    ties = ((sample - sample[:, sample.shape[1] // 2, None]) ** 2 <= rounding).sum(1) - 1
     odds = (ties / (sample.shape[1] - ties)).clip(min=_LEAST_ODDS)
     floor = torch.as_tensor((close * odds).clip(min=NEGLIGIBLE), device=atoms.device)
     floor = floor.where(columns.varies, 1.0)
