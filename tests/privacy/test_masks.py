@@ -91,7 +91,7 @@ def test_a_late_reply_cannot_be_subtracted():
         ring.add(late, next(v for k, v in wire.arrays(site) if k == "sum").view(np.uint64))
     configs = (r.content["config"] for replies in wire.heard for r in replies)
     for seed in [config["spahm-seed"] for config in configs if "spahm-seed" in config]:
-        ring.subtract(late, ring.stream(seed, 30))
+        ring.subtract(late, next(ring.streams([seed], 30)))
     assert abs(ring.decode(late) - values.sum(0)).min() > 1e8
 
 

@@ -43,8 +43,9 @@ def answer(client: Any, stage: str, shared: Shared, vault: Vault) -> tuple[Array
         )
         shared.policy._require_offered(read_names(sent))
         among = len(member.roster.cards) if member else 1
+        request = _digest(stage, shared) if among > 1 or sensitivity is not None else b""
         if sensitivity is not None:
-            cost, request = Privacy.read(shared), _digest(stage, shared)
+            cost = Privacy.read(shared)
             is_free = is_retry(vault, member.roster if member else None, request)
             if shared.policy.epsilon is not None and not is_free:
                 spend(cost, shared.policy, vault, client._spent)
@@ -57,7 +58,7 @@ def answer(client: Any, stage: str, shared: Shared, vault: Vault) -> tuple[Array
         if member and among > 1:
             sums = {name: value for name, value in sent.items() if name != NAMES}
             subject = known.subject if isinstance(known, Sum) else member.roster.subject
-            masked, notes = member.mask(sums, subject, _digest(stage, shared))
+            masked, notes = member.mask(sums, subject, request)
             arrays = {**sent, **masked}
     record.add(stage, shared, sent, among, notes)
     return arrays, notes
@@ -121,5 +122,6 @@ def _digest(stage: str, shared: Shared) -> bytes:
     digest = hashlib.sha256(stage.encode())
     for name in sorted(name for name in shared if not name.startswith("assignment")):
         values = as_numpy(shared[name], name)
-        digest.update(f"{name} {values.shape}".encode() + values.tobytes())
+        digest.update(f"{name} {values.shape}".encode())
+        digest.update(values.reshape(-1))
     return digest.digest()

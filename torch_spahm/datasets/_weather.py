@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-from scipy.signal import lfilter
 
 from torch_spahm.datasets._states import STATES
 from torch_spahm.errors import InputError
@@ -67,4 +66,6 @@ def _spells(
     waves = np.exp(1j * (np.column_stack([latitude, longitude]) @ wavenumbers)) / np.sqrt(_WAVES)
     shocks = random.normal(0, np.sqrt(1 - _SPELL_MEMORY**2), (_WAVES, days, 2)) @ [1, 1j]
     travel = np.exp(-1j * _DRIFT * np.outer(wavenumbers[1], np.arange(days)))
-    return (waves @ (lfilter([1], [1, -_SPELL_MEMORY], shocks) * travel)).real
+    for day in range(1, days):
+        shocks[:, day] += _SPELL_MEMORY * shocks[:, day - 1]
+    return (waves @ (shocks * travel)).real

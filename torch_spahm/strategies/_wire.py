@@ -5,6 +5,7 @@ import io
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -99,12 +100,8 @@ def read_client_id(config: Mapping[str, Any]) -> str | None:
 
 def _view(payload: bytes, limits: Limits, is_atoms: bool) -> np.ndarray:
     """View the payload in place. `numpy.load` would first allocate whatever the header claims."""
-    stream = io.BytesIO(payload)
-    try:
-        read_header = _HEADER_READERS[npy.read_magic(stream)]
-        shape, fortran_order, dtype = read_header(stream, max_header_size=_MAX_HEADER_BYTES)
-    except Exception as error:  # the header goes through Python's parser, which raises many kinds
-        raise InputError("expected NumPy's .npy format, got an unreadable header") from error
+    start = payload.find(b"\n", 12, _MAX_HEADER_BYTES) + 1
+    shape, fortran_order, dtype = _read_header(payload[:start])
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
         raise InputError(f"expected real numbers of at most 64 bits, got dtype {dtype}")
     # An array with no elements fits in any payload, however long its other sides are.
@@ -114,10 +111,19 @@ def _view(payload: bytes, limits: Limits, is_atoms: bool) -> np.ndarray:
     _check_limit(extent * dtype.itemsize, "bytes by its header", limits, "max_bytes")
     if is_atoms and shape:
         _check_limit(shape[0], "atoms", limits, "max_atoms")
-    body = memoryview(payload)[stream.tell() :]
+    body = memoryview(payload)[start:]
     if len(body) != (expected := math.prod(shape) * dtype.itemsize):
         raise InputError(f"expected {expected} bytes for shape {shape}, got {len(body)}")
     return np.frombuffer(body, dtype).reshape(shape, order="F" if fortran_order else "C")
+
+
+@lru_cache(256)  # every site sends the same, and parsing one takes longer than a small array
+def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    stream = io.BytesIO(header)
+    try:
+        return _HEADER_READERS[npy.read_magic(stream)](stream)
+    except Exception as error:  # the header goes through Python's parser, which raises many kinds
+        raise InputError("expected NumPy's .npy format, got an unreadable header") from error
 
 
 def _to_tensor(values: np.ndarray, limits: Limits) -> Tensor:

@@ -3,6 +3,8 @@
 A vector of N is held as (2, N) uint64: the low words, and then the high ones.
 """
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
@@ -12,8 +14,9 @@ _UNIT = 2.0 ** (64 - _WHOLE_BITS)
 
 
 def encode(values: np.ndarray) -> np.ndarray:
-    fraction, whole = np.modf(np.abs(values) * _UNIT)
-    words = np.stack([np.rint(fraction * 2.0**64), whole]).astype(np.uint64)
+    scaled, words = np.abs(values) * _UNIT, np.empty((2, len(values)), np.uint64)
+    words[1] = whole = np.floor(scaled)
+    words[0] = np.rint((scaled - whole) * 2.0**64)
     return _negated(words, values < 0)
 
 
@@ -33,13 +36,16 @@ def subtract(total: np.ndarray, words: np.ndarray) -> None:
     total -= words
 
 
-def stream(key: bytes, size: int) -> np.ndarray:
-    """Expand a key, which must serve nothing else, into a mask by AES-CTR."""
-    encryptor = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
-    return np.frombuffer(encryptor.update(bytes(16 * size)), "<u8").reshape(2, size)
+def streams(keys: Iterable[bytes], size: int) -> Iterator[np.ndarray]:
+    """Expand keys, which must serve nothing else, into masks by AES-CTR. Each replaces the last."""
+    zeros, mask = bytes(16 * size), bytearray(16 * size + 15)
+    for key in keys:
+        Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor().update_into(zeros, mask)
+        yield np.frombuffer(mask, "<u8", 2 * size).reshape(2, size)
 
 
 def _negated(words: np.ndarray, where: np.ndarray) -> np.ndarray:
-    negative = np.zeros_like(words)
-    subtract(negative, words)
-    return np.where(where, negative, words)
+    flipped = words ^ -where.astype(np.uint64)  # and then 1 is added
+    flipped[0] += where
+    flipped[1] += where & (words[0] == 0)
+    return flipped

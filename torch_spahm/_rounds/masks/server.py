@@ -48,6 +48,7 @@ class Masks:
         self._cards: dict[ClientId, Card | None] = {}
         self._doubted: set[ClientId] = set()
         self._roster = Roster(subject="", server_round=0, cards=[])
+        self._text = b""
         self._salts: list[bytes] = []
 
     @property
@@ -98,6 +99,7 @@ class Masks:
             cards=listed,
             is_complete=stage.sensitivity is not None,
         )
+        self._text = self._roster.write()
         self._salts = self._deal(ask) if stage.salted else []
         return True
 
@@ -105,7 +107,7 @@ class Masks:
         if client not in self.clients:
             return {}
         salt = {SALT: self._salts[self.clients.index(client)]} if self._salts else {}
-        return {ROSTER: self._roster.write(), **salt}
+        return {ROSTER: self._text, **salt}
 
     def shapes_of(self, upload: Upload) -> Arrays:
         """Check a masked reply, and return arrays of the shapes that it hides."""
@@ -121,10 +123,11 @@ class Masks:
         names = [*sorted(replies[0].keys() - {NAMES, COUNT}), COUNT]
         sizes = [replies[0][name][0].numel() for name in names]
         total = np.zeros((2, sum(sizes)), np.uint64)
-        for reply, seed in zip(replies, self._seeds(uploads, ask), strict=True):
+        masks = ring.streams(self._seeds(uploads, ask), sum(sizes))
+        for reply, mask in zip(replies, masks, strict=True):
             words = torch.cat([reply[name].reshape(2, -1) for name in names], 1)
             ring.add(total, words.numpy().view(np.uint64))
-            ring.subtract(total, ring.stream(seed, sum(sizes)))
+            ring.subtract(total, mask)
         *parts, count = torch.from_numpy(ring.decode(total)).split(sizes)
         if count != len(replies):
             raise InputError("The masks did not cancel, so some site's reply or seed is faulty.")
@@ -133,12 +136,9 @@ class Masks:
 
     def _seeds(self, uploads: Mapping[ClientId, Upload], ask: Ask) -> list[bytes]:
         near = [self._roster.neighbours(place) for place in range(len(self.clients))]
-        sealed, text = (
-            [uploads[client].notes[SHARES] for client in self.clients],
-            self._roster.write(),
-        )
+        sealed = [uploads[client].notes[SHARES] for client in self.clients]
         asked = {
-            client: {ROSTER: text, SHARES: [sealed[n][near[n].index(at)] for n in near[at]]}
+            client: {ROSTER: self._text, SHARES: [sealed[n][near[n].index(at)] for n in near[at]]}
             for at, client in enumerate(self.clients)
         }
         answers = {
@@ -162,7 +162,7 @@ class Masks:
 
     def _deal(self, ask: Ask) -> list[bytes]:
         for place, dealer in enumerate(self.masked):
-            salts = ask(DEAL, {dealer: {ROSTER: self._roster.write()}}).get(dealer, {}).get(SALT)
+            salts = ask(DEAL, {dealer: {ROSTER: self._text}}).get(dealer, {}).get(SALT)
             if _are_bytes(salts, len(self.clients)):
                 return [place.to_bytes(4) + salt for salt in salts]  # type: ignore[union-attr]
         return []

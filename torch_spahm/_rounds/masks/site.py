@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import struct
 from collections.abc import MutableMapping
 from pathlib import Path
 from typing import Any
@@ -49,12 +50,13 @@ class Member:
     def __init__(self, vault: Vault, text: bytes) -> None:
         self._vault, self._text, self.roster = vault, text, Roster.read(text)
         cards = self.roster.cards
-        if CARD not in vault or (own := Card.read(vault[CARD])) not in cards:
+        keys, own = [card.key for card in cards], CARD in vault and Card.read(vault[CARD])
+        if not own or own.key not in keys or cards[keys.index(own.key)] != own:
             raise InputError("Expected this site's card on the server's roster, but it is not.")
-        keys = [card.key for card in cards]
         if keys != sorted(set(keys)):
             raise InputError("Expected a roster with each key once, in order.")
-        self._place = cards.index(own)
+        self._place, self._digest = keys.index(own.key), hashlib.sha256(text).digest()
+        self._secrets = dict[bytes, bytes](struct.iter_unpack("32s32s", vault.get("pairs", b"")))
         if vault["peers"]:
             _require_pinned(cards, {*vault["peers"], own.signer})
 
@@ -73,10 +75,9 @@ class Member:
                 )
         words = ring.encode(np.concatenate([a.ravel() for a in arrays.values()], dtype=np.float64))
         seed, neighbours = os.urandom(16), self.roster.neighbours(self._place)
-        ring.add(words, ring.stream(seed, words.shape[1]))
-        for other in neighbours:
-            stream = ring.stream(self._key(other, b"mask" + request), words.shape[1])
-            (ring.add if other > self._place else ring.subtract)(words, stream)
+        keys = {self._place: seed} | {to: self._key(to, b"mask" + request) for to in neighbours}
+        for other, mask in zip(keys, ring.streams(keys.values(), words.shape[1]), strict=True):
+            (ring.add if other >= self._place else ring.subtract)(words, mask)
         shares = Shamir.split(self.roster.threshold, len(neighbours), seed, False)
         sealed = [self._seal(to, SHARES, s) for to, (_, s) in zip(neighbours, shares, strict=True)]
         self._vault.update({ROSTER: self._text, SEED: seed, "subject": subject.encode()})
@@ -117,10 +118,12 @@ class Member:
             )
 
     def _key(self, other: int, purpose: bytes) -> bytes:
-        theirs = X25519PublicKey.from_public_bytes(self.roster.cards[other].key)
-        secret = X25519PrivateKey.from_private_bytes(self._vault["key"]).exchange(theirs)
-        info = hashlib.sha256(self._text).digest() + purpose
-        return HKDF(hashes.SHA256(), 32, None, info).derive(secret)
+        theirs = self.roster.cards[other].key
+        if theirs not in self._secrets:  # an exchange costs as much as all the rest of a small sum
+            own = X25519PrivateKey.from_private_bytes(self._vault["key"])
+            self._secrets[theirs] = own.exchange(X25519PublicKey.from_public_bytes(theirs))
+            self._vault["pairs"] = b"".join(map(b"".join, self._secrets.items()))
+        return HKDF(hashes.SHA256(), 32, None, self._digest + purpose).derive(self._secrets[theirs])
 
     def _seal(self, to: int, purpose: str, secret: bytes) -> bytes:
         nonce, cipher = os.urandom(_NONCE), AESGCM(self._key(to, purpose.encode()))

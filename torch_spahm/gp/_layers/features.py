@@ -70,8 +70,10 @@ class Features:
 
     def __call__(self, x: Tensor) -> Tensor:
         """(..., N, D) to (..., N, P)."""
-        steps = ((x[..., self.curved.long(), None] - self.knots) * (len(self.knots) / _SPAN)).tanh()
-        return torch.cat([self.line(x), steps.flatten(-2), self.kernel(x)], -1)
+        slope = 2 * len(self.knots) / _SPAN
+        steps = (slope * x[..., self.curved.long(), None] - slope * self.knots).sigmoid_()
+        steps = steps.flatten(-2).mul(2).sub_(1)  # a tanh, in a third of the time
+        return torch.cat([self.line(x), steps, self.kernel(x)], -1)
 
     def line(self, x: Tensor) -> Tensor:
         """Return the first 1 + D features."""
@@ -79,10 +81,11 @@ class Features:
 
     def kernel(self, x: Tensor) -> Tensor:
         """Return the last M features."""
-        a, b = ((each - self.centre) @ self.metric for each in (x, self.points))
-        squares = a.square().sum(-1, keepdim=True) + b.square().sum(-1) - 2 * a @ b.T
-        distance = (3 * squares.clamp_min(1e-30)).sqrt()
-        return (1 + distance) * (-distance).exp()
+        a, b = ((each - self.centre) @ (3**0.5 * self.metric) for each in (x, self.points))
+        squares = (a @ (-2 * b.T)).add_(a.square().sum(-1, keepdim=True)).add_(b.square().sum(-1))
+        distance = squares.clamp_min_(1e-30).sqrt_()
+        decay = distance.neg().exp_()
+        return decay.addcmul(decay, distance)
 
     @cached_property
     def whitener(self) -> Tensor:

@@ -20,6 +20,7 @@ from torch_spahm.gp._layers.shared import (
     fit_effects,
     gram_of,
     tensors_of,
+    turned,
     under,
 )
 from torch_spahm.gp._layers.weights import LEAST_NOISE, Weights, learn_weights
@@ -29,7 +30,7 @@ from torch_spahm.gp._maths.linalg import times
 from torch_spahm.gp._maths.posterior import CHUNK
 
 _OWN_SHARE = 0.01  # of the usual variances, for a site's own curves and kernel to start from
-_FOLDS = 5
+_FOLDS, _ROWS_FOR_A_MEAN = 5, 512
 _MOST_ROWS = 2 * LEARNING_ROWS  # for the effects. The correction keeps all
 
 
@@ -73,37 +74,35 @@ class Effects:
     def fit(cls, model: SharedGP, rows: Rows, kind: Literal["level", "few", "all"]) -> "Effects":
         """The "few" are the gain, the level and the noise, each of which rests on all the rows."""
         link, noise, (x, y) = model.link, model.weights.noise, rows.first(_MOST_ROWS)
-        features, targets = model.features(x), link.targets(y)
+        features, targets = torch.cat([*map(model.features, x.split(CHUNK))]), link.targets(y)
         shared = model.weights.mean @ features.T
         design, prior = model.design(x, shared).roll(1, 2), model.spread.roll(1, 1)
         if kind != "all":
             design, prior = design[..., :2], prior[:, :2]
             design[..., 0] *= kind == "few"
         mean, root = fit_effects(link, design, shared, targets, prior, noise)
-        turn = torch.eye(prior.shape[1]).to(prior)
+        weights, working = link.linearised(shared + times(design, mean), targets)
         if kind == "all" and len(x) >= len(model.features):  # enough to bend the function itself
-            turn = torch.block_diag(turn[:1, :1], model.features.whitener)
-            weights, working = link.linearised(shared + times(design, mean), targets)
-            whitened = features @ model.features.whitener
-            design = torch.cat([design[..., :1], whitened.expand(len(mean), -1, -1)], 2)
+            design = torch.cat([design[..., :1], features.expand(len(mean), -1, -1)], 2)
             gram, count = gram_of(design, weights, working - shared), len(x) * link.has_noise
+            turn = torch.block_diag(prior.new_ones(1, 1), model.features.whitener)
             groups, start = own_groups(model.features, prior)
-            mean, root, variances, noise = learn_weights(gram, groups, start, noise, count or None)
+            found = learn_weights(turned(gram, turn), groups, start, noise, count or None)
+            mean, root, variances, noise = found
             if not link.has_noise:
                 prior = variances[:, groups.of]
-                mean, root = fit_effects(link, design, shared, targets, prior, noise)
-        latent = shared + times(design, mean)
-        weights = link.linearised(latent, targets)[0] / noise[:, None]
-        some = slice(CHUNK)  # enough for a mean
-        reach = design[:, some] @ root
-        absorbed = reach @ ((root.mT @ (design.mT * weights[:, None])) @ features)
-        left = ((features[some] - absorbed) @ model.weights.root).square().sum(2)
-        variance = (left + reach.square().sum(2)).mean(1)
-        before = (features[some] @ model.weights.root).square().sum(2).mean(1)
+                mean, root = fit_effects(link, design @ turn, shared, targets, prior, noise)
+            mean, root, cross = mean @ turn.T, turn @ root, gram[:, :-1, 1:-1]
+        else:
+            cross = (design.mT * weights[:, None]) @ features
+        latent, some = shared + times(design, mean), slice(_ROWS_FOR_A_MEAN)
+        reach, unsure = design[:, some] @ root, features[some] @ model.weights.root
+        absorbed = reach @ (root.mT @ cross @ model.weights.root) / noise[:, None, None]
+        variance = ((unsure - absorbed).square().sum(2) + reach.square().sum(2)).mean(1)
         if link.has_noise and kind != "level":
             misfit = (targets - latent).square().mean(1) + variance
             noise = noise.lerp(misfit, len(x) / (len(x) + NOISE_ROWS)).clamp_min(LEAST_NOISE)
-        return cls(mean @ turn.T, noise, variance / before)
+        return cls(mean, noise, variance / unsure.square().sum(2).mean(1))
 
     def predict(self, model: SharedGP, x: Tensor) -> Latent:
         mean, variance = model.moments(x)
@@ -121,8 +120,8 @@ class Effects:
 def fit_bends(features: Features, residuals: Rows, steps: int) -> Weights:
     """Fit weights on `features` to standardised residuals, of a model that knows no sites."""
     whitener, ones = features.whitener, torch.ones_like(residuals.y[None, :1])
-    grams = (gram_of(features(x) @ whitener, ones, y[None]) for x, y in residuals.chunks())
-    gram, count = sum(grams, 0 * ones), len(residuals.y)
+    grams = (gram_of(features(x), ones, y[None]) for x, y in residuals.chunks())
+    gram, count = turned(sum(grams, 0 * ones), whitener), len(residuals.y)
     found = learn_weights(gram, features.groups, features.groups.usual[None], ones[0], count, steps)
     return found._replace(mean=found.mean @ whitener.T, root=whitener @ found.root)
 

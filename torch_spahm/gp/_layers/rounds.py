@@ -31,6 +31,7 @@ from torch_spahm.gp._layers.shared import (
     fit_effects,
     gram_of,
     tensors_of,
+    turned,
     under,
 )
 from torch_spahm.gp._layers.weights import Weights, learn_weights, posterior, updated
@@ -237,8 +238,7 @@ def step(state: Learning, total: Arrays) -> Learning:
     model, features, rows = state.model, state.following, float(total["rows"])
     link, (_, _, variances, noise) = model.link, model.weights
     whitener = features.whitener
-    turn = torch.block_diag(whitener, whitener.new_ones(1, 1))
-    gram = turn.T @ unpack_symmetric(total["gram"]) @ turn
+    gram = turned(unpack_symmetric(total["gram"]), whitener)
     found = learn_weights(gram, features.groups, variances, noise, rows if link.has_noise else None)
     told = torch.linalg.eigh(found.root.mT @ gram[:, :-1, :-1] @ found.root)[1].flip(2)
     weights = found._replace(mean=found.mean @ whitener.T, root=whitener @ found.root @ told)

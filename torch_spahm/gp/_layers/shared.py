@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ LEARNING_ROWS = 10_000
 """The most rows of one site that are read until the last sums."""
 
 NOISE_ROWS = 5  # how many of its own rows the shared noise counts for, at a site
-_DRAWS = 1024
+_DRAWS, _BAND = 1024, 96
 _NEWTON_STEPS, _SHORT_STEP = 15, 0.1
 
 
@@ -83,9 +83,7 @@ class SharedGP:
 
     def draws(self, count: int = _DRAWS) -> Tensor:
         """Return made-up inputs, (count, D), with the mean and covariance of the real ones."""
-        even = torch.quasirandom.SobolEngine(len(self.scatter), True, seed=0).draw(count).double()
-        normal = torch.special.ndtri(even.clamp(1e-6, 1 - 1e-6))
-        return self.features.centre + normal @ self.scatter.T
+        return self.features.centre + _normal(count, len(self.scatter)) @ self.scatter.T
 
     def write(self) -> dict[str, Tensor]:
         parts = {**tensors_of(self.link), **tensors_of(self.features), **self.weights._asdict()}
@@ -99,6 +97,12 @@ class SharedGP:
         return cls(link, built(Features, own), weights, own["spread"], own["scatter"], own["sites"])
 
 
+@lru_cache(4)
+def _normal(count: int, width: int) -> Tensor:
+    even = torch.quasirandom.SobolEngine(width, True, seed=0).draw(count).double()
+    return torch.special.ndtri(even.clamp(1e-6, 1 - 1e-6))
+
+
 def effect_groups(width: int) -> Groups:
     kinds = torch.tensor([0, *[1] * width, 2])
     usual = torch.tensor([0.5, 0.02 / width, 0.05], dtype=torch.float64)
@@ -107,10 +111,21 @@ def effect_groups(width: int) -> Groups:
 
 def gram_of(design: Tensor, weights: Tensor, working: Tensor) -> Tensor:
     """Weigh rows, (..., N, K), with the working targets, (T, N), last: (T, K + 1, K + 1)."""
-    weighted = design.mT * weights[:, None]
-    cross, squares = times(weighted, working), (weights * working.square()).sum(1, keepdim=True)
-    top = torch.cat([(weighted @ design).expand(len(working), -1, -1), cross[..., None]], 2)
-    return torch.cat([top, torch.cat([cross, squares], 1)[:, None]], 1)
+    size, pulls = design.shape[-1], weights * working
+    upper = design.new_zeros(len(working), size + 1, size + 1)
+    for first in range(0, size, _BAND):  # in bands, to skip most of the lower triangle
+        band = slice(first, min(first + _BAND, size))
+        upper[:, band, first:size] = (design[..., band] * weights[..., None]).mT @ design[
+            ..., first:
+        ]
+    upper[:, :size, size], upper[:, size, size] = times(design.mT, pulls), (pulls * working).sum(1)
+    return upper.triu_() + upper.triu(1).mT
+
+
+def turned(gram: Tensor, turn: Tensor) -> Tensor:
+    """Return what `gram_of` would for a design that is multiplied by `turn`, (K, K)."""
+    turn = torch.block_diag(turn, turn.new_ones(1, 1))
+    return turn.T @ gram @ turn
 
 
 def fit_effects(
