@@ -22,11 +22,13 @@ class Groups(NamedTuple):
         of: (P,) each weight's group.
         kinds: (G,).
         usual: (G,) the variances to start from.
+        is_optional: (G,) whether the group adds to a shared line and the sites' levels.
     """
 
     of: Tensor
     kinds: Tensor
     usual: Tensor
+    is_optional: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,4 +115,4 @@ class Features:
         ]
         usual = self.centre.new_tensor([10, 0.5 / width, 0.1 / (width * steps), 0.3])
         kinds = torch.arange(4).repeat_interleave(sizes).to(usual.device)
-        return Groups(torch.cat(of).to(usual.device), kinds, usual[kinds])
+        return Groups(torch.cat(of).to(usual.device), kinds, usual[kinds], kinds > LINE)

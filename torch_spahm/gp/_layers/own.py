@@ -8,7 +8,7 @@ from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from torch_spahm._arrays import Arrays
-from torch_spahm.gp._layers.features import LINE, Features, Groups
+from torch_spahm.gp._layers.features import LEVEL, LINE, Features, Groups
 from torch_spahm.gp._layers.links import Link
 from torch_spahm.gp._layers.rounds import Learning, learn
 from torch_spahm.gp._layers.shared import (
@@ -31,6 +31,7 @@ from torch_spahm.gp._maths.posterior import CHUNK
 
 _OWN_SHARE = 0.01  # of the usual variances, for a site's own curves and kernel to start from
 _FOLDS, _ROWS_FOR_A_MEAN = 5, 512
+_LEAST_ROWS = 8 * _FOLDS  # for the correction, whose tests a few lucky rows would pass
 _MOST_ROWS = 2 * LEARNING_ROWS  # for the effects. The correction keeps all
 
 
@@ -131,11 +132,12 @@ def own_groups(features: Features, spread: Tensor) -> tuple[Groups, Tensor]:
 
     `spread`, (T, D + 2), has those of the gain, the level and the slopes.
     """
-    of, kinds, usual = features.groups
+    of, kinds, usual, _ = features.groups
     rest = _OWN_SHARE * usual[kinds > LINE]
     start = torch.cat([spread, rest.expand(len(spread), -1)], 1)
     first = of.new_zeros(1)
-    return Groups(torch.cat([first, of + 1]), torch.cat([first, kinds + 1]), start.mean(0)), start
+    of, kinds = (torch.cat([first, each + 1]) for each in (of, kinds))
+    return Groups(of, kinds, start.mean(0), kinds != 1 + LEVEL), start
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,6 +193,8 @@ def _neighbours(
 
     The last of the `inputs`, (N, D + 1), is the latent value so far.
     """
+    if len(inputs) < _LEAST_ROWS:
+        return None
     latent = inputs[:, -1]
     residuals = targets - link.response(latent)
     given = (part[:LEARNING_ROWS].numpy() for part in (inputs, residuals, spread))

@@ -106,7 +106,7 @@ def _normal(count: int, width: int) -> Tensor:
 def effect_groups(width: int) -> Groups:
     kinds = torch.tensor([0, *[1] * width, 2])
     usual = torch.tensor([0.5, 0.02 / width, 0.05], dtype=torch.float64)
-    return Groups(torch.arange(width + 2), kinds, usual[kinds])
+    return Groups(torch.arange(width + 2), kinds, usual[kinds], kinds > 0)
 
 
 def gram_of(design: Tensor, weights: Tensor, working: Tensor) -> Tensor:

@@ -11,6 +11,10 @@ from torch_spahm.gp._maths.linalg import cholesky, diagonal, root_of_inverse, ti
 # On six small tables, neither mattered much: the first from 1 to 16, the second from 0.001 to 0.1.
 _KINSHIP = 1.0  # the degrees of freedom of a group's variance about its kind's
 _ANCHOR = 0.01  # and about the usual one: enough to keep it from 0, whence it could not return
+# An optional kind is fitted as if one more weight had been seen to be 0, or its variance would
+# follow the noise. On twelve tables, 1 ties with 0 overall and is better where the signal is weak,
+# and 3 loses real bends.
+_DOUBT = 1.0
 _SETTLED = 0.05  # the change in any group's number of well-determined weights
 LEAST_NOISE = 1e-6
 
@@ -77,6 +81,7 @@ def updated(
         squares, known = (each.sum(0).expand_as(each) for each in (squares, known))
     squares, known = squares + _ANCHOR * groups.usual, known.clamp_min(0) + _ANCHOR
     kin = (groups.kinds[:, None] == groups.kinds).to(squares)
+    known = known + _DOUBT * groups.is_optional / kin.sum(0)
     for _ in range(5):  # the likeliest scale of an inverse-χ² prior is the harmonic mean
         scale = kin.sum(0) / ((1 / variances) @ kin)
         variances = (squares + _KINSHIP * scale) / (known + _KINSHIP)

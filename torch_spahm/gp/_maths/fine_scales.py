@@ -5,6 +5,7 @@ rest of their variance is noise. A position, (D + 1,), holds the log lengthscale
 the share. The score is the leave-one-out log density, climbed by Fisher scoring.
 """
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from scipy.special import expit
 from torch import Tensor
 
 _NEIGHBOURS = 8
-_PROBES = 400
+_PROBES, _MOST_PROBES = 400, 1600  # to compare the starts, and to go on from the best
 _HELD_OUT = 4000  # with 400, a lone client could not show even a gain of 13% in RMSE
 _LEAST_ROWS = 2 * (_NEIGHBOURS + 1)
 _STARTS = (0.03, 0.15, 0.75)  # in standard deviations: from a long one alone, all looks like noise
@@ -61,21 +62,26 @@ def learn(x: np.ndarray, residuals: np.ndarray, spread: np.ndarray) -> Scales:
     centre = np.append(np.log(spread), 0.0)
     if len(x) < _LEAST_ROWS or np.count_nonzero(residuals) < len(x) / 2:
         return Scales(centre, 0.0, 0.0)
-    rows = np.random.default_rng(0).permutation(len(x))[: _PROBES + _HELD_OUT]
-    probes, held_out = np.split(rows, [min(_PROBES, (len(rows) + 1) // 2)])
+    rows = np.random.default_rng(0).permutation(len(x))[: _MOST_PROBES + _HELD_OUT]
+    probes, held_out = np.split(rows, [min(_MOST_PROBES, (len(rows) + 1) // 2)])
     reach = np.append(np.full(len(spread), _REACH), _MOST_LOGIT)
-    best, best_gain = centre, -np.inf
-    for start in _STARTS:
-        position = np.append(np.log(start * spread), 1.0)
+
+    def climb(position: np.ndarray, chosen: np.ndarray) -> tuple[float, np.ndarray]:
+        seen = []
         for _ in range(_STEPS):
-            found = score(position, x, residuals, probes)
-            if found.gains.sum() > best_gain:
-                best, best_gain = position, found.gains.sum()
+            found = score(position, x, residuals, chosen)
+            seen.append((found.gains.sum(), position))
             # A unit prior on each step stills the directions about which the rows say nothing.
             step = np.linalg.solve(found.information + np.eye(len(position)), found.gradient)
             if step @ found.gradient < 1:  # under half a nat is left to gain
                 break
             position = (position + step.clip(-1, 1)).clip(centre - reach, centre + reach)
+        return max(seen, key=itemgetter(0))
+
+    starts = (np.append(np.log(start * spread), 1.0) for start in _STARTS)
+    gain, best = max((climb(start, probes[:_PROBES]) for start in starts), key=itemgetter(0))
+    if len(probes) > _PROBES and gain > len(best):  # more than fitting the position would gain
+        best = climb(best, probes)[1]
     parts = np.array_split(held_out, -(-len(held_out) // _PROBES))
     gains = np.concatenate([score(best, x, residuals, part).gains for part in parts])
     return Scales(best, float(gains.sum()), float(len(gains) * gains.var()))
