@@ -16,7 +16,7 @@ import torch
 from botorch.acquisition import LogExpectedImprovement
 from botorch.fit import fit_gpytorch_mll_scipy
 from botorch.models import SingleTaskGP
-from botorch.test_functions import Ackley, Hartmann
+from botorch.test_functions import Ackley, Hartmann, Levy, StyblinskiTang
 from gpytorch.mlls import ExactMarginalLogLikelihood
 
 from torch_spahm import gp
@@ -24,6 +24,8 @@ from torch_spahm import gp
 LABS, START, STEPS, SHIFT = 5, 15, 10, 0.05
 FUNCTIONS = {  # each with its inputs' range
     "hartmann": (Hartmann(6, negate=True, bounds=[(-1, 2)] * 6), 0, 1),
+    "levy": (Levy(4, negate=True, bounds=[(-12, 12)] * 4), -10, 10),
+    "styblinski-tang": (StyblinskiTang(4, negate=True, bounds=[(-6, 6)] * 4), -5, 5),
     "ackley": (Ackley(4, negate=True), -5, 10),
 }
 
@@ -87,7 +89,7 @@ def regrets(name, method, seed):
 def plot(curves, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(4.5 * len(curves), 3.3), layout="constrained")
+    figure = Figure(figsize=(3.2 * len(curves), 3.1), layout="constrained")
     for axes, (name, found) in zip(
         figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True
     ):
@@ -114,7 +116,7 @@ def main():
             runs = np.array([regrets(name, method, seed) for seed in range(options.seeds)])
             found[method.__name__], last = runs, runs[:, -1]
             print(
-                f"{name:9}{method.__name__:7} regret {last.mean():.2f} ± "
+                f"{name:16}{method.__name__:7} regret {last.mean():.2f} ± "
                 f"{last.std() / len(last) ** 0.5:.2f}, "
                 f"{last.mean() / found['alone'][:, -1].mean():.2f} of a lab's alone",
                 flush=True,
