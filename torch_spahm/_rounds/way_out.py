@@ -123,5 +123,5 @@ def _digest(stage: str, shared: Shared) -> bytes:
     for name in sorted(name for name in shared if not name.startswith("assignment")):
         values = as_numpy(shared[name], name)
         digest.update(f"{name} {values.shape}".encode())
-        digest.update(values.reshape(-1))
+        digest.update(values.reshape(-1).data)
     return digest.digest()

@@ -23,6 +23,7 @@ from torch_spahm.errors import FormatError, InputError
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 60, 1 << 16
 _NEGATIVE = re.compile(r"^\((.+)\)$|^(.*\d)-$")  # an accountant's minus
 _CURRENCY = re.compile(r"^([+-]?)[$€£¥] ?(?=[-+.\d])|(?<=\d) ?[$€£¥%]$")
+_DECORATED = re.compile(r"[$€£¥%)]|-$", re.MULTILINE)  # what either of those needs
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,8 @@ def _parse(
 
 def amounts(table: Table, column: str) -> np.ndarray:
     """Return a column's numbers, also where they carry a currency or a per cent sign."""
-    if table.cells[column].dtype != "category":
+    spellings = getattr(table.cells[column].dtype, "categories", ())
+    if not _DECORATED.search("\n".join(spellings)):
         return table.numbers(column)
     bare = table.text(column, bare_amount)
     return Table(table.name, table.cells.assign(**{column: bare}), table.spelling).numbers(column)

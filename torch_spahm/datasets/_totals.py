@@ -50,6 +50,11 @@ def without_totals(table: Table) -> Table:
 
 def _adds_up(row: np.ndarray, terms: np.ndarray, is_labelled: bool) -> bool:
     """Whether `row`, (F,), is the total of `terms`, (N, F). Its other cells may be means."""
+    if (
+        not is_labelled
+        and not (np.abs(row) > 1.5 * np.abs(np.nan_to_num(terms[-99:]))).all(0).any()
+    ):
+        return False  # nothing stands out even from the last few
     terms = np.nan_to_num(terms)
     counts, is_sum = (terms != 0).sum(0), np.isclose(row, terms.sum(0), _ROUNDING, 0) & (row != 0)
     if is_labelled:

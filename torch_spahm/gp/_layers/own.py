@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torch_spahm._arrays import Arrays
 from torch_spahm.gp._layers.features import LEVEL, LINE, Features, Groups
@@ -106,16 +107,19 @@ class Effects:
         return cls(mean, noise, variance / unsure.square().sum(2).mean(1))
 
     def predict(self, model: SharedGP, x: Tensor) -> Latent:
-        mean, variance = model.moments(x)
-        own = self.mean(model, x, mean)
+        mean, variance = model.moments(x, self._on_features(model))
         noise = self.noise[:, None].expand_as(mean) * model.link.has_noise
-        return Latent(own, self.doubt[:, None] * variance, noise)
+        return Latent(mean, self.doubt[:, None] * variance, noise)
 
-    def mean(self, model: SharedGP, x: Tensor, shared: Tensor) -> Tensor:
-        count = self.weights.shape[1] - 1
-        features = model.features if count > 1 + x.shape[1] else model.features.line
-        own = [self.weights[:, 1:] @ features(part)[:, :count].T for part in x.split(CHUNK)]
-        return shared + self.weights[:, :1] * model.varying(shared) + torch.cat(own, 1)
+    def mean(self, model: SharedGP, x: Tensor) -> Tensor:
+        return model.mean(x, self._on_features(model))
+
+    def _on_features(self, model: SharedGP) -> Tensor:
+        """Return the weights, (T, P), of the shared function and these effects together."""
+        shared, gain, own = model.weights.mean, self.weights[:, :1], self.weights[:, 1:]
+        weights = (1 + gain) * shared + pad(own, (0, shared.shape[1] - own.shape[1]))
+        weights[:, :1] -= gain * model.middle
+        return weights
 
 
 def fit_bends(features: Features, residuals: Rows, steps: int) -> Weights:
@@ -155,13 +159,22 @@ class Personal:
     @classmethod
     def fit(cls, model: SharedGP, rows: Rows, kind: Literal["few", "all"] = "all") -> "Personal":
         effects = Effects.fit(model, rows, kind)
-        means = effects.mean(model, rows.x, model.mean(rows.x))
-        spread = torch.cat([model.scatter.norm(dim=1), means.new_ones(1)])
+        x, y = rows.first(LEARNING_ROWS)
+        spread = torch.cat([model.scatter.norm(dim=1), x.new_ones(1)])
+        link, means = model.link, effects.mean(model, x)
+        found = [
+            _neighbours(link, torch.cat([x, mean[:, None]], 1), target, spread)
+            for mean, target in zip(means, link.targets(y), strict=True)
+        ]
+        if any(found):
+            means = torch.cat([means, effects.mean(model, rows.x[len(x) :])], 1)
         layers, noise = list[FineLayer | None](), effects.noise.clone()
-        for at, (mean, target) in enumerate(zip(means, model.link.targets(rows.y), strict=True)):
-            found = _neighbours(model.link, torch.cat([rows.x, mean[:, None]], 1), target, spread)
-            layers.append(found[0] if found else None)
-            noise[at] = found[1] if found else noise[at]
+        for at, (mean, target) in enumerate(zip(means, link.targets(rows.y), strict=True)):
+            layers.append(None)
+            if own := found[at]:
+                inputs = torch.cat([rows.x, mean[:, None]], 1)
+                layers[at] = join(own[0], [each_row(inputs, target - link.response(mean))])
+                noise[at] = own[1]
         return cls(replace(effects, noise=noise), layers)
 
     def predict(self, model: SharedGP, x: Tensor) -> Latent:
@@ -188,8 +201,8 @@ class Personal:
 
 def _neighbours(
     link: Link, inputs: Tensor, targets: Tensor, spread: Tensor
-) -> tuple[FineLayer, Tensor] | None:
-    """Return a layer and the unit of its variances, if it helps on rows that it is denied.
+) -> tuple[Arrays, Tensor] | None:
+    """Return a layer's kernel and the unit of its variances, if it helps on rows it is denied.
 
     The last of the `inputs`, (N, D + 1), is the latent value so far.
     """
@@ -197,7 +210,7 @@ def _neighbours(
         return None
     latent = inputs[:, -1]
     residuals = targets - link.response(latent)
-    given = (part[:LEARNING_ROWS].numpy() for part in (inputs, residuals, spread))
+    given = (part.numpy() for part in (inputs, residuals, spread))
     kernel = fine_scales.kernel_of(fine_scales.agree([fine_scales.learn(*given)]), inputs)
     if not kernel:
         return None
@@ -212,7 +225,7 @@ def _neighbours(
         misfits.append(losses / (1 - layer.share + near.variance))
     gain = torch.cat(gains)
     helps = gain.mean() > gain.std() / len(gain) ** 0.5
-    return (layer, torch.cat(misfits).mean().clamp_min(LEAST_NOISE)) if helps else None
+    return (kernel, torch.cat(misfits).mean().clamp_min(LEAST_NOISE)) if helps else None
 
 
 def alone(start: Learning, rows: Rows) -> tuple[SharedGP, Personal]:

@@ -55,15 +55,16 @@ class SharedGP:
     scatter: Tensor
     sites: Tensor
 
-    def mean(self, x: Tensor) -> Tensor:
-        """(N, D) to (T, N)."""
-        return torch.cat([self.weights.mean @ self.features(part).T for part in x.split(CHUNK)], 1)
+    def mean(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        """(N, D) to (T, N). `weights`, (T, P), take the place of the shared function's."""
+        weights = self.weights.mean if weights is None else weights
+        return torch.cat([weights @ self.features(part).T for part in x.split(CHUNK)], 1)
 
-    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean and the variance, both (T, N)."""
-        mean, root = self.weights[:2]
+    def moments(self, x: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return that mean, and the shared function's variance, (T, N)."""
+        weights = self.weights.mean if weights is None else weights
         parts = [
-            torch.stack([mean @ each.T, (each @ root).square().sum(2)])
+            torch.stack([weights @ each.T, (each @ self.weights.root).square().sum(2)])
             for each in map(self.features, x.split(CHUNK))
         ]
         return tuple(torch.cat(parts, 2))
@@ -71,14 +72,11 @@ class SharedGP:
     def design(self, x: Tensor, mean: Tensor) -> Tensor:
         """Return what a site's effects multiply, (T, N, D + 2), given the shared `mean`."""
         line = self.features.line(x).expand(len(mean), -1, -1)
-        return torch.cat([line, self.varying(mean)[..., None]], 2)
-
-    def varying(self, mean: Tensor) -> Tensor:
-        """Return what a site's gain multiplies: the `mean`, less that at the mean input."""
-        return mean - self._middle
+        return torch.cat([line, (mean - self.middle)[..., None]], 2)
 
     @cached_property
-    def _middle(self) -> Tensor:
+    def middle(self) -> Tensor:
+        """(T, 1) the value at the mean input, which a site's gain leaves alone."""
         return self.mean(self.features.centre[None])
 
     def draws(self, count: int = _DRAWS) -> Tensor:

@@ -98,7 +98,8 @@ def agree(found: list[Scales]) -> np.ndarray | None:
 def score(position: np.ndarray, x: np.ndarray, residuals: np.ndarray, probes: np.ndarray) -> Score:
     """Predict the rows `probes`, (n,), each from its neighbours, at the best overall variance."""
     scaled, share = x / np.exp(position[:-1]), expit(position[-1])
-    nearest = KDTree(scaled).query(scaled[probes], _NEIGHBOURS + 1)[1]
+    tree = KDTree(scaled, leafsize=32, compact_nodes=False, balanced_tree=False)  # quick to build
+    nearest = tree.query(scaled[probes], _NEIGHBOURS + 1)[1]
     # Each probe goes last. Among equal inputs it may not have been found, and ousts the farthest.
     rows = np.take_along_axis(nearest, np.argsort(nearest == probes[:, None], 1, stable=True), 1)
     rows[:, -1] = probes
