@@ -1,6 +1,6 @@
-"""The beta-process HMM on the talk's toy problem, on 34 recordings, and on 124 simulated ones.
+"""The beta-process HMM on 34 recordings, and on 124 simulated ones.
 
-python -m benchmarks.bphmm toy real scale --mocap mocap6.mat --extra mocap-extra.csv.gz
+python -m benchmarks.bphmm real scale --mocap mocap6.mat --extra mocap-extra.csv.gz
 """
 
 import argparse
@@ -24,23 +24,6 @@ def report(name, model, truth):
     )
 
 
-def toy(options):
-    """Eight Gaussians on a circle, each six standard deviations from the next."""
-    angles = np.arange(8) * np.pi / 4
-    means = 3 / np.sin(np.pi / 8) * np.column_stack([np.cos(angles), np.sin(angles)])
-    library = [(mean, np.zeros((2, 2)), np.eye(2)) for mean in means]
-    sequences, truth = simulate(library, 100, 200, np.random.default_rng(0))
-    for seed in range(10):
-        report(
-            f"seed {seed}", hmm.fit_bphmm(sequences, "gaussian", seed=seed, iterations=30), truth
-        )
-    for seed in range(3):
-        prior = {"seed": seed, "iterations": 30, "moves": ["prior-births"], "annealing": 0}
-        report(
-            f"seed {seed}, prior proposals", hmm.fit_bphmm(sequences, "gaussian", **prior), truth
-        )
-
-
 def real(options):
     table = read_mocap(options.mocap)
     sequences = by_sequence(table) + recordings(options.extra)
@@ -58,7 +41,7 @@ def scale(options):
 
 
 def main():
-    studies = {study.__name__: study for study in (toy, real, scale)}
+    studies = {study.__name__: study for study in (real, scale)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("studies", nargs="+", choices=studies)
     parser.add_argument("--mocap", help="mocap6.mat, or its folder")

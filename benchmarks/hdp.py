@@ -1,12 +1,11 @@
 """The HDP beside tomotopy's Gibbs sampler, gensim's online HDP and scikit-learn's LDA.
 
-python -m benchmarks.hdp {bars,corpora,online,memory,federated}...   # needs tomotopy and gensim
+python -m benchmarks.hdp {bars,corpora,online,federated}...   # needs tomotopy and gensim
 """
 
 import argparse
 import json
 import time
-import tracemalloc
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -158,15 +157,6 @@ def run_online(_):
             weights, seconds = timed(fit)
             score = completion_score(test, weights)
             print(name, method, len(weights), f"{score:.3f}, {seconds:.0f} s", flush=True)
-
-
-def run_memory(_):
-    for batches in (16, 160):
-        tracemalloc.start()
-        weights = online((bars("noisy", seed, BATCH) for seed in range(batches)), None)
-        peak = tracemalloc.get_traced_memory()[1] / 1e6
-        tracemalloc.stop()
-        print(f"{batches * BATCH} documents: {len(weights)} topics, {peak:.0f} MB", flush=True)
 
 
 def run_federated(_):

@@ -12,6 +12,7 @@ from torch_spahm._checks import require_shapes
 from torch_spahm._column_moments import Moments, from_total, to_summand
 from torch_spahm._columns import read_names, write_names
 from torch_spahm._inputs import working_device
+from torch_spahm._moments import pool_moments
 from torch_spahm._rounds.aggregator import public
 from torch_spahm.aggregation import Aggregate, Arrays, Match, Shared, Sum
 from torch_spahm.errors import InputError
@@ -180,10 +181,11 @@ def _sum_inputs(site: "NetworkClient", shared: Shared) -> Arrays:
         parts.append((values.shape[1], *torch.var_mean(values, 1, correction=0)))
     if parts:
         counts, variances, means = zip(*parts, strict=True)
-        shares = torch.tensor(counts, device="cpu").double() / sum(counts)
-        mean = shares @ torch.stack(means)
-        variance = shares @ (torch.stack(variances) + (torch.stack(means) - mean).square())
-        pairs = zip(mean.tolist(), variance.tolist(), strict=True)
+        sizes = torch.tensor(counts, device="cpu")
+        pooled = pool_moments(
+            sizes.double(), torch.stack(means), [torch.stack(variances)], 0 * sizes
+        )
+        pairs = torch.cat(pooled[1:]).T.tolist()
         columns = [Moments(sum(counts), *pair) for pair in pairs]
     return {"moments": to_summand(columns), "classes": _class_sizes(site)}
 

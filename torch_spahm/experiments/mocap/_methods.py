@@ -15,6 +15,7 @@ from torch_spahm import fuse, hmm
 from torch_spahm.hmm._bp.chain import MONITOR_EVERY
 
 _KMEANS_RESTARTS = 50
+_EXERCISES = 12  # which the k-means baselines are told
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,6 @@ class Settings:
     methods: Sequence[str]
     restarts: int
     noise_prior: float | None
-    kmeans_clusters: int = 12
     iterations: int = 300
 
 
@@ -108,7 +108,7 @@ def kmeans_matching(describe: Callable[[hmm.HMM], np.ndarray], trial: Trial) -> 
 
     def build() -> hmm.HMM:
         states = np.concatenate([describe(model) for model in models])
-        count = min(trial.settings.kmeans_clusters, len(states))
+        count = min(_EXERCISES, len(states))
         labels = KMeans(count, n_init=_KMEANS_RESTARTS, random_state=trial.seed).fit_predict(states)
         clusters = torch.from_numpy(np.unique(labels, return_inverse=True)[1])
         return hmm.fuse_models(models, assignments=clusters.split([m.num_states for m in models]))

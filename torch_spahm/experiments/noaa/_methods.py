@@ -33,7 +33,9 @@ from torch_spahm.gp._modes import MODES
 from torch_spahm.gp._stages import fine
 
 LOCAL_POINTS = 50
-_KMEANS_ROWS = 30_000
+# The most rows that each search reads. A posterior, and the last sums, use them all.
+_LOCAL_ROWS, _LEARNING_ROWS, _POOLED_ROWS, _KMEANS_ROWS = 10_000, 2000, 100_000, 30_000
+_POOLED_ITERATIONS, _FEDAVG_ROUNDS = 300, 100
 _PERSONAL_ITERATIONS = 30  # the fine layer does the work, and 300 score the same
 
 
@@ -88,7 +90,7 @@ class Trial:
         budget: dict[str, Any] = {
             "min_lengthscales": self.least_lengthscales,
             "max_iterations": self.settings.local_iterations,
-            "max_rows": self.settings.local_search_rows,
+            "max_rows": _LOCAL_ROWS,
         }
         states = track(self.split.train, f"Training each state's {size}-point GP", self.progress)
         return [gp.fit_sparse_gp(s.x, s.y, size, self.seed, **budget) for s in states]
@@ -124,7 +126,7 @@ class Trial:
             mode,
             max_inducing=self.settings.max_inducing,
             refinement_rounds=self.settings.refinement_rounds if MODES[mode].plan else None,
-            learning_rows=self.settings.learning_rows,
+            learning_rows=_LEARNING_ROWS,
             min_rows=self.settings.min_rows,
             max_fine_points=self.settings.fine_points,
             points=points,
@@ -174,14 +176,14 @@ def _personal(trial: Trial) -> Fitted:
 
 
 def _pooled(trial: Trial) -> Fitted:
-    rows, size, settings = trial.pooled_rows, trial.fused_size, trial.settings
+    rows, size = trial.pooled_rows, trial.fused_size
     model = gp.fit_sparse_gp(
         rows.x,
         rows.y,
         size,
         trial.seed,
-        max_iterations=settings.pooled_iterations,
-        max_rows=settings.pooled_search_rows,
+        max_iterations=_POOLED_ITERATIONS,
+        max_rows=_POOLED_ROWS,
         min_lengthscales=trial.least_lengthscales,
     )
     return trial.shared_by_all(baselines.sparse_gp(model), _pooling_costs(trial, size))
@@ -225,7 +227,7 @@ def _union_greedy(trial: Trial) -> Fitted:
 
 
 def _averaged(trial: Trial) -> Fitted:
-    train, points, rounds = trial.split.train, _kmeans_points(trial), trial.settings.fedavg_rounds
+    train, points, rounds = trial.split.train, _kmeans_points(trial), _FEDAVG_ROUNDS
     predictor, size = _fedavg.fedavg(train, points, rounds, trial.seed)
     turns = rounds * min(_fedavg.SAMPLED / len(train), 1)
     return trial.shared_by_all(predictor, _costs(len(points), rounds, turns * size))

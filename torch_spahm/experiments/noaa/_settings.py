@@ -42,17 +42,12 @@ class Settings:
         lag: Whether the previous day's temperature is a feature.
         max_inducing: The most fused points. Past it, the most informative are kept.
         refinement_rounds: The most, in the methods that send exact sums, or None for their default.
-        learning_rows: The most rows of a state that this learning reads. The last sums read all.
         split: What is held out: any rows, some stations, or the last days.
         min_rows: The fewest rows that a point of the fine layer stands for.
         fine_points: The most points in the fine layer.
-        fedavg_rounds: The rounds of federated averaging.
         epsilon: The privacy loss of the method `private`.
         test_rows: The size of the USA test set, and of the states' own test sets together.
         local_iterations: The L-BFGS budget of each state's model.
-        local_search_rows: The most rows that this search sees. The posterior uses them all.
-        pooled_iterations: As `local_iterations`, for the pooled model.
-        pooled_search_rows: As `local_search_rows`, for the pooled model.
     """
 
     methods: list[str]
@@ -61,17 +56,12 @@ class Settings:
     engine: Engine = "embedded"
     max_inducing: int = 300
     refinement_rounds: int | None = None
-    learning_rows: int = 2000
     split: HoldOut = "rows"
     min_rows: int = 3
     fine_points: int = 50_000
-    fedavg_rounds: int = 100
     epsilon: float = 1.0
     test_rows: int = 10_000
     local_iterations: int = 200
-    local_search_rows: int = 10_000
-    pooled_iterations: int = 300
-    pooled_search_rows: int = 100_000
 
 
 def noaa_settings(methods: str | None, *, lag: bool, **options: Any) -> Settings:
