@@ -26,6 +26,7 @@ nav:
       - new-kind.md
       - architecture.md
   - Studies:
+      - results.md
       - benchmarks.md
       - simulation.md
       - noaa-results.md
