@@ -136,8 +136,7 @@ def test_intervals_hold_the_targets_of_sites_that_disagree(kind, mode):
     fused = gp.fuse_models(models, mode=mode, data=data, max_inducing=12)
     x, y = map(torch.cat, zip(*(draw(j, 200, 10 + j) for j in range(5)), strict=True))
     found = fused.predict(x, observation_noise=True)
-    least = 0.6 if mode == "fine" else 0.8  # which counts a part of the disagreement twice
-    assert least < ((found.mean - y).square() / found.variance).mean() < 1.25
+    assert 0.8 < ((found.mean - y).square() / found.variance).mean() < 1.25
 
 
 def test_refinement_of_an_easy_task_stops_long_before_its_cap():

@@ -36,7 +36,7 @@ class FineLayer:
     Attributes:
         atoms: (L, D) each the mean input of some rows.
         values: (L,) their mean residual.
-        rows: (L,) their number, which is the value's precision in units of one row's.
+        rows: (L,) the value's precision in units of one row's: their number, if sites agree.
         lengthscales: (D,).
         share: ().
         blur: () the variance near the points from averaging rows, or from sites that disagree.
@@ -69,6 +69,10 @@ class FineLayer:
 
     def take(self, index: Tensor) -> "FineLayer":
         return replace(self, **{name: getattr(self, name)[index] for name in BY_POINT})
+
+    def offset_by(self, variance: Tensor) -> "FineLayer":
+        """Trust each point less, for an error of this `variance` that all its rows share."""
+        return replace(self, rows=self.rows / (1 + self.rows * variance / (1 - self.share)))
 
     def condition(self, x: Tensor) -> Conditional:
         """Weigh the points nearest to each input, (N, D), in time and memory linear in N."""

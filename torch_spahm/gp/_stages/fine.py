@@ -32,6 +32,8 @@ POINTS = "match/fine"
 _SURPLUS = 3
 _CHECKED_ROWS = 1000
 _HELD_OUT = 5  # one point in so many
+_BETWEEN_STEPS = 4
+_CHANCE = 2.0  # standard errors
 
 
 @dataclass(frozen=True)
@@ -154,20 +156,31 @@ def _fuse(
     # Points are copies within their own rows' spread, or where noise hides the difference.
     radius = max(math.sqrt(fits["scatter"] / local.rows.sum()), 1 - float(local.share))
     labels = match(local, sizes, radius, max_points, seed)
+    between = _between_sites(local, noise)
+    local = local.offset_by(between)
+    more, near = fits["misfit"]
+    blur = (more / near).clamp(0, local.share) if near > 0 else between
     layer = refitted(average(local, labels), local)
-    found = [(fits["misfit"], layer.share), (_between_sites(local, noise), torch.inf)]
-    blurs = [(more / near).clamp_max(most) for (more, near), most in found if min(more, near) > 0]
-    return replace(layer, blur=max(blurs, default=None)), labels.split(sizes)
+    return replace(layer, blur=blur.maximum(between)), labels.split(sizes)
 
 
 def _between_sites(local: FineLayer, noise: Tensor) -> Tensor:
-    """As `_misfit`, for points held out from all the sites'. It shows where neighbours disagree."""
-    if len(local) < _HELD_OUT:
-        return noise.new_zeros(2)
+    """Return the variance that each point needs, beyond its rows' noise, to fit held-out ones."""
+    between = noise.new_zeros(())
+    if len(local) < 2 * _HELD_OUT:
+        return between
     index = torch.arange(len(local), device=noise.device)
     is_held = index % max(len(local) // _CHECKED_ROWS, _HELD_OUT) == 0
-    held, rest = local.take(is_held), local.take(~is_held)
-    given = rest.condition(held.atoms)
-    errors = (held.values - rest.mean(given)).square() / noise
-    excess = errors - ((1 - local.share) / held.rows + given.variance)
-    return torch.stack([excess.sum(), (1 - given.variance / local.share).sum()])
+    held = local.take(is_held)
+    for _ in range(_BETWEEN_STEPS):
+        rest = local.take(~is_held).offset_by(between)
+        given = rest.condition(held.atoms)
+        errors = (held.values - rest.mean(given)).square() / noise
+        excess = errors - ((1 - local.share) / held.rows + between + given.variance)
+        if not between and excess.mean() <= _CHANCE * excess.std() / len(held) ** 0.5:
+            break
+        # It adds to the held point's variance in full, and to each neighbour's by its weight.
+        between = (between + excess.mean() / (1 + given.weights.square().sum(1).mean())).clamp_min(
+            0
+        )
+    return between
