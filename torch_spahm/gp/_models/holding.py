@@ -3,6 +3,7 @@
 The model becomes an instance of a subclass of its own class, so all that its user wrote stays.
 """
 
+import sys
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -44,7 +45,12 @@ class Holding:
 
 @cache
 def holding(own: type) -> Any:
-    return type(own)(own.__name__, (Holding, own), {"__module__": own.__module__})
+    kind = type(own)(own.__name__, (Holding, own), {"__module__": own.__module__})
+    if sys.modules.get("botorch"):
+        from torch_spahm.gp._models.paths import register
+
+        register(kind)
+    return kind
 
 
 def own_class(model: Any) -> type:
@@ -93,8 +99,9 @@ class _Held:
     def get_fantasy_strategy(
         self, inputs: list[Tensor], targets: Tensor, *_: Any, **options: Tensor
     ) -> "_Held":
-        noise = options["noise"] if "noise" in options else self.likelihood.noise.detach()
-        rows = inputs[0], targets, noise.expand(*noise.shape[:-1], targets.shape[-1])
+        learned = getattr(self.likelihood, "second_noise", 0)
+        noise = options["noise"] + learned if "noise" in options else self.likelihood.noise
+        rows = inputs[0], targets, noise.detach().expand(*noise.shape[:-1], targets.shape[-1])
         process = Observed(self.process, *(each.double() for each in rows))
         return _Held(process, self.tasks, self.likelihood)
 

@@ -84,9 +84,13 @@ def changing_units(model: Any, width: int, tasks: tuple[int, ...]) -> Iterator[N
         return
     core = model.model if is_botorch_wrapper(model) else model
     freeze_inputs(model)
-    if (known := known_noise(getattr(model, "likelihood", None))) is not None:
-        ratio = (old.scale / new.scale).to(known)[..., None]
-        model.likelihood.noise_covar.noise = (known * ratio**2).to(model.likelihood.noise)
+    if (known := known_noise(likelihood := getattr(model, "likelihood", None))) is not None:
+        ratio = (old.scale / new.scale).to(known)[..., None] ** 2
+        given, learned = likelihood.noise_covar.noise, likelihood.second_noise_covar
+        likelihood.noise_covar.noise = (given * ratio).to(given)
+        if learned is not None:
+            least = learned.raw_noise_constraint.lower_bound
+            learned.noise = (learned.noise.detach() * ratio).clamp_min(1.001 * least).to(given)
     if getattr(core, "train_inputs", None) and not holds_raw_inputs(core):
         x = core.train_inputs[0]
         core.train_inputs = (new.inward(old.outward(x.cpu())).to(x),)

@@ -1,4 +1,4 @@
-"""A fused model as BoTorch's acquisition functions want it. Nothing else imports BoTorch."""
+"""A fused model as BoTorch's acquisition functions want it."""
 
 from typing import Any
 
