@@ -1,6 +1,7 @@
 import pytest
 import torch
 from gpytorch.kernels import InducingPointKernel
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 
 from tests.gp import models as m
 from tests.gp.models import assert_close, grid, moments, snapshot
@@ -91,3 +92,47 @@ def test_a_single_task_gp_with_an_inducing_point_kernel(mode, training):
     fused.apply_to(model)
     assert_close(predict(model), moments(fused.predict(X)), 0.01)
     assert_close(gp.get_inducing_values(model), fused.predict(fused.inducing_points).mean, 0.01)
+
+
+def test_sample_paths_follow_the_fused_posterior():
+    def lab(low, high):
+        x, y = m.rows(low, high, 20)
+        return botorch.models.SingleTaskGP(10 * x, 100 * y[:, None], covar_module=m.rbf(8.0))
+
+    gp.fuse_models([model := lab(0, 2), lab(2, 6)]).apply_to(model)
+    model.posterior(X)
+    model = model.condition_on_observations(X[-1:], X.new_zeros(1, 1))
+    torch.manual_seed(0)
+    paths = botorch.sampling.pathwise.draw_matheron_paths(model, torch.Size([300]))(X)
+    wanted = model.posterior(X).distribution
+    assert_close((paths.mean(0) - wanted.mean) / wanted.stddev, 0 * wanted.mean, 0.3)
+    assert_close(paths.std(0) / wanted.stddev, torch.ones_like(wanted.mean), 0.2)
+
+
+def test_labs_of_known_noise_whose_levels_differ():
+    def lab(j):
+        x, y = m.rows(0, 6, 30, seed=j)
+        y = y[:, None] + j - 1.5
+        return botorch.models.SingleTaskGP(x / 6, y, 0 * y + 0.01, covar_module=m.rbf(0.2))
+
+    model, x = gp.fuse_models(map(lab, range(4))).to_botorch(), X / 60
+    found, noisy = (model.posterior(x, observation_noise=each) for each in (False, True))
+    assert ((found.mean - m.curve(6 * x)[:, None]).square() / found.variance).mean() < 2
+    assert_close(noisy.variance - found.variance, torch.full_like(x, 1.25), 0.3)
+    assert botorch.acquisition.qKnowledgeGradient(model, num_fantasies=2)(x[None, :3]).isfinite()
+
+
+def test_a_noise_learned_on_top_of_the_known_one_counts_once():
+    def lab(scale):
+        x, y = m.rows(0, 6, 20)
+        noise = FixedNoiseGaussianLikelihood(torch.full_like(y, 0.1), learn_additional_noise=True)
+        return botorch.models.SingleTaskGP(x / 6, scale * y[:, None], likelihood=noise).eval()
+
+    model, x = lab(1), X[:2] / 60
+    before = model.likelihood.noise * model.outcome_transform.stdvs**2
+    gp.fuse_models([model, lab(2)]).apply_to(model)
+    assert_close(model.likelihood.noise * model.outcome_transform.stdvs**2, before, 1e-6)
+    model.posterior(x)
+    model = model.condition_on_observations(x, 0 * x, noise=0.1 + 0 * x)
+    cached = moments(model.posterior(x))
+    assert_close(moments(model.train().posterior(x)), cached, 1e-6)

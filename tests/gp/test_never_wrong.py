@@ -237,8 +237,8 @@ def test_exact_sums_with_a_known_noise_for_each_row(options):
     pooled = known(*rows, fused.inducing_points, kernel=holder.similarity, mean=holder.trend)
     with gpytorch.settings.sgpr_diagonal_correction(False):
         assert_close(fused.predict(X).mean, pooled(X).mean, 1e-5)
-    with pytest.raises(InputError, match="FixedNoiseGaussianLikelihood has none"):
-        fused.predict(X, observation_noise=True)
+    added = fused.predict(X, observation_noise=True).variance - fused.predict(X).variance
+    assert_close(added, pooled.likelihood.noise.mean().expand(len(X)), 1e-8)
     with pytest.raises(InputError, match="at every client or at none"):
         gp.fuse_models([known(*parts[0]), m.sgpr()], mode="exact", **options)
 

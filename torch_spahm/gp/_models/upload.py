@@ -116,8 +116,10 @@ def _describe(view: ModelView, hyperparameters: Tensor) -> dict[str, Tensor]:
         about["likelihood"] = pack_words([type(view.likelihood).__name__])
     if not view.learns_points:
         about["fixed_points"] = torch.tensor(1)
-    if known_noise(view.likelihood) is not None:
+    if (known := known_noise(view.likelihood)) is not None:
+        known = known.to(view.device).expand(*view.tasks, -1) * view.units.scale[..., None] ** 2
         about["known_noise"] = torch.tensor(1)
+        about["row_noise"] = torch.stack([known.mean(-1), 1 / known.reciprocal().mean(-1)])
     if learned_mixing(view.likelihood) is not None:
         about["logits"] = torch.tensor(1)
     for index, (name, value) in enumerate(must_agree(view.core, view.likelihood)):

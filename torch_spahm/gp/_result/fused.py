@@ -28,9 +28,10 @@ from torch_spahm.gp._models.upload import keep_own
 from torch_spahm.gp._modes import MODES
 from torch_spahm.gp._result.predictor import Predictor
 
-ABOUT = ("feature_names", "likelihood", "known_noise", "logits", "privacy")
+ABOUT = ("feature_names", "likelihood", "known_noise", "row_noise", "logits", "privacy")
 """What a fused GP keeps of its clients' models, where they sent it: the names of their columns and
-of their likelihood, and marks that each row's noise was known or a softmax's weights folded in."""
+of their likelihood, and marks that each row's noise was known or a softmax's weights folded in.
+"row_noise", (2, *tasks), is the mean and the harmonic mean of the known noises."""
 
 _FOR_LATE_SITES = ("num_clients", "narrow_root")
 """How many clients a fused GP stands for, and the root of its covariance before it was widened."""
@@ -167,18 +168,19 @@ class FusedGP(Fused, Predictor):
         return self._posterior.covariance_at(x)
 
     def _noise_at(self, x: Tensor) -> Tensor:
-        if self.noise is None and "likelihood" in self._about:
+        noise = self._about["row_noise"][0] if "row_noise" in self._about else self.noise
+        if noise is None and "likelihood" in self._about:
             (name,) = unpack_words(self._about, "likelihood")
             raise InputError(
                 f"observation_noise needs one Gaussian noise level, and a {name} has none. "
                 "Apply your own likelihood to the latent prediction."
             )
-        if self.noise is None:
+        if noise is None:
             raise InputError(
                 "observation_noise needs Gaussian likelihoods, and none were given when fusing. "
                 "Pass `likelihoods=`, or apply your own likelihood to the latent prediction."
             )
-        return self.noise[..., None].expand(*self.noise.shape, len(x))
+        return noise[..., None].expand(*noise.shape, len(x))
 
 
 def _conditioned(model: Any, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> Any:
@@ -219,6 +221,7 @@ def read_fused(arrays: Arrays, like: Prior | None) -> FusedGP:
     layout = Layout(prior.width, prior.tasks)
     size, noise, counts = len(arrays["atoms"]), arrays.get("noise"), arrays.get("counts")
     require_shapes(arrays, {"atoms": (size, layout.atom_width)})
+    require_shapes(arrays, dict.fromkeys(arrays.keys() & {"row_noise"}, (2, *prior.tasks)))
     basis = Basis(prior, layout.points(arrays["atoms"]))
     check_prior(prior, basis.points, arrays)
     if "mean" in arrays:

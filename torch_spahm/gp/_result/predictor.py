@@ -30,7 +30,8 @@ class Predictor:
         Args:
             x: (N, D), or a batch (..., N, D) for as many joint posteriors. A data frame's columns
                 are picked by name, if the models were trained on named columns.
-            observation_noise: Add the Gaussian likelihood's noise, to predict targets.
+            observation_noise: Add the Gaussian likelihood's noise, to predict targets. If each
+                row's was known, that is their mean, as in BoTorch.
 
         Returns:
             A distribution whose mean is (..., N), or (..., N, T) for T tasks. Without a batch, the

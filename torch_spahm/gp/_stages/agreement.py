@@ -23,7 +23,7 @@ def common_description(uploads: Sequence[Arrays], reads_rows: bool) -> dict[str,
         )
     for key in sorted({key for upload in uploads for key in upload if key.startswith("fixed/")}):
         _require_equal({j: upload[key] for j, upload in enumerate(uploads) if key in upload}, key)
-    kept = {*ABOUT} - {"privacy"}  # the other sites' rows would have no such guarantee
+    kept = {*ABOUT} - {"privacy", "row_noise"}  # one site's say nothing of the others' rows
     return {name: upload[name] for upload in uploads for name in kept if name in upload}
 
 

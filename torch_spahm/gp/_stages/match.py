@@ -128,32 +128,38 @@ def posteriors(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
     """Multiply the sites' factors, and widen the result for what they all miss or disagree on."""
     search = Search.of([*map(narrowed, sent.each)], sent.prior)
     matched, basis = place(server, sent.each, search, sent.prior, sent.room)
-    noise, weight = _with_disagreement(sent, search, basis)
+    between, weight = _between_sites(sent, search, basis)
     posterior = narrow = search.weighted(weight).posterior(basis)
     if any(NARROW + "targets" in upload for upload in sent.each):
         # An earlier fusion's error stays in the intervals, but costs it no weight.
         wide = Search.of(sent.each, sent.prior).weighted(weight).posterior(basis)
         posterior = Posterior(basis, posterior.mean, wide.root)
-    fused = FusedGP(widened(posterior, search.weighted(weight).factors), noise)
-    return matched, write_fused(fused) | {"narrow_root": pack_lower(narrow.root)}
+    noise = None if sent.noise is None else sent.noise + between
+    fused = write_fused(FusedGP(widened(posterior, search.weighted(weight).factors), noise))
+    return matched, fused | _row_noise(sent, between) | {"narrow_root": pack_lower(narrow.root)}
 
 
-def _with_disagreement(sent: Uploads, search: Search, basis: Basis) -> tuple[Tensor | None, Tensor]:
-    """Return the noise of the pooled rows, and what that leaves of each factor's precision."""
-    weight = basis.points.new_ones(basis.prior.tasks)
-    if sent.noise is None:
-        return None, weight
+def _between_sites(sent: Uploads, search: Search, basis: Basis) -> tuple[Tensor, Tensor]:
+    """Return that variance, and what it leaves of each factor's precision, (J, *tasks)."""
+    weights = basis.points.new_ones(len(sent.each), *basis.prior.tasks)
+    between = torch.zeros_like(weights[0])
+    if sent.noise is not None:
+        noises = sent.noise * weights
+    elif all("row_noise" in upload for upload in sent.each):
+        noises = torch.stack([upload["row_noise"][1] for upload in sent.each])
+    else:
+        return between, weights
     layout = Layout(basis.prior.width, basis.prior.tasks)
     means = [
         layout.own_values(u["atoms"], f.points)
         for u, f in zip(sent.each, search.factors, strict=True)
     ]
     for _ in range(_DISAGREEMENT_STEPS):
-        between = disagreement(search.weighted(weight).posterior(basis), search.factors, means)
-        weight = sent.noise / (sent.noise + between)
+        between = disagreement(search.weighted(weights).posterior(basis), search.factors, means)
+        weights = noises / (noises + between)
         if not between.any():
             break
-    return sent.noise / weight, weight
+    return between, weights
 
 
 def start(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
@@ -163,7 +169,7 @@ def start(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
     fused = FusedGP(search.posterior(basis), sent.noise)
     noises = [upload["noise"] for upload in sent.each if "noise" in upload]
     state = write_fused(fused) | sums.begin(basis, any((own != noises[0]).any() for own in noises))
-    state |= search.hyperprior.write() if search.hyperprior else {}
+    state |= _row_noise(sent, 0) | (search.hyperprior.write() if search.hyperprior else {})
     if server.refinement_rounds:
         state |= refine.begin(server, fused, search, sent.room)
     return matched, state
@@ -174,10 +180,18 @@ def _gather(server: "GPAggregator", uploads: Sequence[Arrays], room: float) -> U
     prior = server._prior_of(
         {**uploads[0], "hyperparameters": median(own, clients_behind(uploads))}
     )
-    if not (noisy := [upload for upload in uploads if "noise" in upload]):
-        return Uploads(uploads, prior, None, room)
-    noises, weights = torch.stack([upload["noise"] for upload in noisy], -1), clients_behind(noisy)
-    return Uploads(uploads, prior, (noises * weights).sum(-1) / weights.sum(), room)
+    noisy = [upload for upload in uploads if "noise" in upload]
+    return Uploads(uploads, prior, _mean(noisy, "noise") if noisy else None, room)
+
+
+def _row_noise(sent: Uploads, between: Tensor | float) -> dict[str, Tensor]:
+    is_known = all("row_noise" in upload for upload in sent.each)
+    return {"row_noise": _mean(sent.each, "row_noise") + between} if is_known else {}
+
+
+def _mean(uploads: Sequence[Arrays], name: str) -> Tensor:
+    weights = clients_behind(uploads)
+    return (torch.stack([upload[name] for upload in uploads], -1) * weights).sum(-1) / weights.sum()
 
 
 def _check(server: "GPAggregator", reply: Arrays) -> None:
@@ -192,9 +206,9 @@ def _check(server: "GPAggregator", reply: Arrays) -> None:
         "atoms": (max(atoms.shape[0] if atoms.ndim else 0, 1), layout.atom_width),
         "hyperparameters": (reply["hyperparameters"].numel(),),
     }
-    optional = {"counts": shapes["atoms"][:1], "num_clients": ()}
+    optional = {"counts": shapes["atoms"][:1], "num_clients": (), "row_noise": (2, *layout.tasks)}
     shapes |= {name: shape for name, shape in optional.items() if name in reply}
-    if has_noise := "noise" in reply or (mode.is_exact and "known_noise" not in reply):
+    if "noise" in reply or (mode.is_exact and "known_noise" not in reply):
         shapes["noise"] = layout.tasks
     if "limits" in reply:
         shapes["limits"] = (2, *shapes["hyperparameters"])
@@ -202,8 +216,9 @@ def _check(server: "GPAggregator", reply: Arrays) -> None:
         count = shapes["hyperparameters"][0] + reply.get("noise", atoms[:0]).numel()
         shapes["hyperprior"] = (count, len(OFFSETS))
     require_shapes(reply, shapes)
-    if has_noise and not (reply["noise"] > 0).all():
-        raise InputError(f"noise: expected a positive variance, got {reply['noise'].tolist()}")
+    for name in ("noise", "row_noise"):
+        if name in reply and not (reply[name] > 0).all():
+            raise InputError(f"{name}: expected a positive variance, got {reply[name].tolist()}")
     if reply.get("num_clients", 1) < 1:
         raise InputError(f"num_clients: expected at least 1, got {float(reply['num_clients'])}")
     if server.points is not None and server.points.shape[1] != layout.width:

@@ -116,8 +116,9 @@ class Search(NamedTuple):
         moves = any("fixed_points" not in upload for upload in uploads)
         return cls(factors, own, limits, points, moves, Hyperprior.of(uploads))
 
-    def weighted(self, weight: Tensor) -> "Search":
-        return self._replace(factors=[factor.weighted(weight) for factor in self.factors])
+    def weighted(self, weights: Tensor) -> "Search":
+        """`weights` is (J, *tasks)."""
+        return self._replace(factors=[*map(Factor.weighted, self.factors, weights)])
 
     def posterior(self, basis: Basis) -> Posterior:
         return condition(basis, stacked(self.factors))[0]
