@@ -84,7 +84,8 @@ def changing_units(model: Any, width: int, tasks: tuple[int, ...]) -> Iterator[N
         return
     core = model.model if is_botorch_wrapper(model) else model
     freeze_inputs(model)
-    if (known := known_noise(likelihood := getattr(model, "likelihood", None))) is not None:
+    likelihood: Any = getattr(model, "likelihood", None)
+    if (known := known_noise(likelihood)) is not None:
         ratio = (old.scale / new.scale).to(known)[..., None] ** 2
         given, learned = likelihood.noise_covar.noise, likelihood.second_noise_covar
         likelihood.noise_covar.noise = (given * ratio).to(given)
