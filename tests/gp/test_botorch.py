@@ -109,13 +109,14 @@ def test_sample_paths_follow_the_fused_posterior():
     assert_close(paths.std(0) / wanted.stddev, torch.ones_like(wanted.mean), 0.2)
 
 
-def test_labs_of_known_noise_whose_levels_differ():
+@pytest.mark.parametrize("mode", ["posterior", "exact"])
+def test_labs_of_known_noise_whose_levels_differ(mode):
     def lab(j):
         x, y = m.rows(0, 6, 30, seed=j)
         y = y[:, None] + j - 1.5
         return botorch.models.SingleTaskGP(x / 6, y, 0 * y + 0.01, covar_module=m.rbf(0.2))
 
-    model, x = gp.fuse_models(map(lab, range(4))).to_botorch(), X / 60
+    model, x = gp.fuse_models(map(lab, range(4)), mode=mode).to_botorch(), X / 60
     found, noisy = (model.posterior(x, observation_noise=each) for each in (False, True))
     assert ((found.mean - m.curve(6 * x)[:, None]).square() / found.variance).mean() < 2
     assert_close(noisy.variance - found.variance, torch.full_like(x, 1.25), 0.3)

@@ -58,13 +58,13 @@ class Local:
         return self.view.prior() if "custom" in decode(request["blueprint"]) else None
 
     def observations(
-        self, posterior: Posterior | None, noise: Tensor | None, chosen: Any = slice(None)
+        self, posterior: Posterior | None, asked: Arrays, chosen: Any = slice(None)
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return inputs, and Gaussian observations and precisions that stand for the targets.
 
         Args:
             posterior: The q under which they stand for labels or counts.
-            noise: For Gaussian rows whose own noise is not known. By default the model's.
+            asked: May hold a "noise" in place of the model's, or a "between" to add to known ones.
             chosen: The rows to read.
         """
         (x, y), view = self.require_rows(), self.view
@@ -72,7 +72,8 @@ class Local:
             require_labels(view.likelihood, y)
             x, y = x[chosen], y[..., chosen]
             return x, *sites(view.likelihood, y, posterior.mean_at(x), posterior.variance_at(x))
-        precision = self._variances(view.noise if noise is None else noise).reciprocal()
+        between = asked.get("between", y.new_zeros(()))[..., None]
+        precision = (self._variances(asked.get("noise", view.noise)) + between).reciprocal()
         return x[chosen], y[..., chosen], precision.expand_as(y)[..., chosen]
 
     def own_sums(self, posterior: Posterior) -> Sums | None:
@@ -83,7 +84,7 @@ class Local:
         is_other_size = known is not None and known.shape[-1] != len(self.rows[0])
         if is_other_size or learned_mixing(view.likelihood) is not None:
             return None
-        return row_sums(posterior.basis, *self.observations(posterior, None))
+        return row_sums(posterior.basis, *self.observations(posterior, {}))
 
     def require_gaussian(self) -> None:
         if not self.is_gaussian:

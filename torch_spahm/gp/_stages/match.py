@@ -166,10 +166,13 @@ def start(server: "GPAggregator", sent: Uploads) -> tuple[Matched, Arrays]:
     """Multiply the sites' factors, for the rounds of sums to go on from."""
     search = Search.of(sent.each, sent.prior)
     matched, basis = place(server, sent.each, search, sent.prior, sent.room)
+    if known := _row_noise(sent, 0):  # no round learns such a noise, so none would widen it
+        between, weights = _between_sites(sent, search, basis)
+        search, known = search.weighted(weights), _row_noise(sent, between) | {"between": between}
     fused = FusedGP(search.posterior(basis), sent.noise)
     noises = [upload["noise"] for upload in sent.each if "noise" in upload]
     state = write_fused(fused) | sums.begin(basis, any((own != noises[0]).any() for own in noises))
-    state |= _row_noise(sent, 0) | (search.hyperprior.write() if search.hyperprior else {})
+    state |= known | (search.hyperprior.write() if search.hyperprior else {})
     if server.refinement_rounds:
         state |= refine.begin(server, fused, search, sent.room)
     return matched, state

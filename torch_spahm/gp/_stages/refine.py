@@ -143,7 +143,7 @@ def _statistics(site: Local | FusedGP, shared: Shared) -> Arrays:
     posterior, basis = _read_request(asked, site.like(asked))
     count = len(site.require_rows()[0])
     chosen = shared.policy._sample(count, int(asked.get("max_rows", count)), shared.least_share)
-    x, y, precision = site.observations(posterior, asked.get("noise"), chosen)
+    x, y, precision = site.observations(posterior, asked, chosen)
     gradient = torch.zeros_like(asked["basis"])
     if asked["step"] > 0:  # the server's first step is too long for a tangent
         gradient = row_gradient(posterior, x, y, precision)[: len(gradient)]

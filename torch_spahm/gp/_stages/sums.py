@@ -61,7 +61,7 @@ def final_sums(server: "GPAggregator") -> Sum:
 
 def _request(state: Arrays) -> Arrays:
     own, points = Pending.read(state).position.tensor_split([len(state["hyperparameters"])])
-    asked = {name: state[name] for name in ("mode", "blueprint", "noise") if name in state}
+    asked = {k: state[k] for k in ("mode", "blueprint", "noise", "between") if k in state}
     return asked | {"hyperparameters": own, "points": points.reshape(len(state["atoms"]), -1)}
 
 
@@ -69,5 +69,5 @@ def _statistics(site: Local, shared: Arrays) -> Arrays:
     """Rows are weighted by their precision, which frees the sums of the targets' units."""
     shared = on_device(shared, site.view.device)
     prior = Prior.from_blueprint(shared["blueprint"], shared["hyperparameters"], site.like(shared))
-    rows = site.observations(None, shared.get("noise"))
+    rows = site.observations(None, shared)
     return write_sums(row_sums(Basis(prior, shared["points"]), *rows))
