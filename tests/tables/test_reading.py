@@ -87,6 +87,16 @@ def test_subtotals_go_and_a_shop_called_total_stays():
         assert opened(frame).cells["price"].tolist() == [1, 5, 2, *[2] * 8]
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(8))
+def test_a_category_called_total_loses_no_row(seed):
+    random = np.random.default_rng(seed)
+    frame = shop(seed, 40).assign(
+        colour=random.choice(["Total knee", *"abc"], 40), smokes=random.integers(0, 2, 40)
+    )
+    assert len(opened(frame).cells) == 40
+
+
 def test_the_sheet_with_the_target_is_read_unless_one_is_named(tmp_path):
     with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
         shop(0, 4).drop(columns="price").to_excel(book, sheet_name="Notes", index=False)

@@ -2,8 +2,10 @@
 
 import re
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -23,12 +25,15 @@ def without_totals(table: Table) -> Table:
     if count < 2 or cells.empty:
         return table
     columns, is_labelled = [np.full(count, np.nan)], np.zeros(count, bool)
-    for name, column in cells.items():
-        if column.dtype == "category":
-            is_labelled |= column.isin([*filter(_TOTAL.search, column.cat.categories)]).to_numpy()
+    for name in cells:
         with suppress(InputError):  # an ambiguous column is refused if it is used
             columns.append(amounts(table, str(name)))
     values, is_data, start = np.column_stack(columns), np.ones(count, bool), 0
+    for _, column in cells.select_dtypes("category").items():
+        marked = column.reset_index(drop=True)
+        marked = marked[marked.isin([*filter(_TOTAL.search, column.cat.categories)])]
+        for own in marked.groupby(marked, observed=True).groups.values():
+            is_labelled[own] |= len(own) == 1 or _are_subtotals(values, own[:_CONVINCING])
     labelled = np.flatnonzero(is_labelled & (3 * is_labelled.sum() <= count))
     last = range(max(count - _LAST_ROWS, 1), count)
     for row in sorted({*labelled[-1000:], *last}):
@@ -48,6 +53,12 @@ def without_totals(table: Table) -> Table:
     return replace(table, cells=cells[is_data])
 
 
+def _are_subtotals(values: np.ndarray, rows: Iterable[int]) -> bool:
+    """Whether most rows of one label sum those between them, unlike a category's "Total knee"."""
+    found = [_adds_up(values[b], values[a + 1 : b], True) for a, b in pairwise([-1, *rows])]
+    return 2 * sum(found) > len(found)
+
+
 def _adds_up(row: np.ndarray, terms: np.ndarray, is_labelled: bool) -> bool:
     """Whether `row`, (F,), is the total of `terms`, (N, F). Its other cells may be means."""
     if (
@@ -57,8 +68,9 @@ def _adds_up(row: np.ndarray, terms: np.ndarray, is_labelled: bool) -> bool:
         return False  # nothing stands out even from the last few
     terms = np.nan_to_num(terms)
     counts, is_sum = (terms != 0).sum(0), np.isclose(row, terms.sum(0), _ROUNDING, 0) & (row != 0)
-    if is_labelled:
-        return bool(is_sum.any())
+    if is_labelled:  # one cell may equal one other by chance
+        is_copy = is_sum.any() and (is_sum == (np.nan_to_num(row) != 0)).all()
+        return bool(is_copy or (is_sum & (counts > 1)).any())
     stands_out = is_sum & (np.abs(row) > 1.5 * np.abs(terms).max(0, initial=0))
     is_everywhere = (stands_out & (counts > 2)).sum() >= max(np.isfinite(row).sum(), 2)
     return bool(is_everywhere or (stands_out & (counts >= _CONVINCING)).any())
