@@ -73,6 +73,13 @@ def test_every_format_gives_what_the_frame_gives(save, tmp_path):
     np.testing.assert_allclose(y, expected[3], atol=1e-9)
 
 
+@pytest.mark.parametrize(("step", "cycles"), [("D", [7]), ("W", [365]), ("MS", [365]), ("YS", [])])
+def test_times_get_no_cycle_that_is_shorter_than_their_step(step, cycles):
+    days = pd.date_range("1961-01-01 09:00", periods=60, freq=step)
+    encoding = agreed([shop(seed).assign(sold=days) for seed in range(2)])[0]
+    assert [*map(int, encoding.features[-1].periods)] == cycles
+
+
 def test_what_is_dropped_or_filled_is_said_and_rare_text_stays_home():
     first = shop(0).assign(id=range(60), buyer=[f"Name {i}" for i in range(60)], vat=20)
     first.loc[:1, "price"] = np.nan

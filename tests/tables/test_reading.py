@@ -60,6 +60,12 @@ def test_other_columns_are_not_times(cells):
     assert not looks_like_dates(table, "cost")
 
 
+@pytest.mark.parametrize("name", ["Pay per month", "steps/day", "day_sales", "Visit day"])
+def test_an_amount_a_day_is_not_a_serial_date(name):
+    table = load_table(pd.DataFrame({name: [45292, 45293]}), "t", Spelling(), (), ())
+    assert looks_like_dates(table, name) == (name == "Visit day")
+
+
 def test_a_sign_tells_two_names_apart():
     assert not resolve(["Cells %", "CD4+", "Cost ($)"], ["Cells #", "Cells", "CD4-", "Cost (€)"])
     assert [*resolve(["cells%", "cost"], ["Cells #", "Cells (%)", "Cost $"]).values()] == [

@@ -19,7 +19,6 @@ MOST_INPUTS, MOST_CLASSES = 200, 30
 _MOST_CODES = 10
 _ODD_RATIO = 20  # between two sites' sizes of a column
 _MOSTLY = 0.9  # the share of its cells that makes a column one of numbers, or of dates
-_YEAR_WEEK_DAY = (365.2425, 7.0, 1.0)
 _ID_NAME = re.compile(r"(.*[\W_])?(?i:id|no|row|key)|.*[a-z]I[Dd]")
 
 
@@ -125,7 +124,7 @@ def _feature(name: str, whole: Summary, rows: int) -> Column:
     marks = rows - max(numbers.count, days.count) >= MIN_ROWS
     if days.count >= _MOSTLY * whole.filled > 0:
         span = math.sqrt(12 * days.variance)  # if the dates are spread evenly
-        periods = [p for p in _YEAR_WEEK_DAY if span > p > whole.is_whole]
+        periods = [p for p in whole.cycles if span > p]
         if 0 < days.mean < 1 and 0.5 < span < 1.5:  # clock times
             periods = [1.0]
         return Column(name, "date", days.mean, days.variance**0.5, [], periods, marks)

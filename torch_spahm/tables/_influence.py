@@ -113,12 +113,14 @@ def _sweeps(encoding: Encoding, centre: np.ndarray) -> Iterator[_Sweep]:
 
 def _along(column: Column, own: np.ndarray) -> Iterator[_Sweep]:
     grid = _GRID * (3**0.5 / 2 if column.kind == "date" else 1)  # where evenly spread times end
-    ticks = column.mean + column.scale * grid
+    name, ticks = column.name, column.mean + column.scale * grid
     if column.kind == "logarithm":
         ticks = np.exp(ticks)
     if column.is_calendar:
         ticks = np.datetime64("1970-01-01") + ticks.astype("timedelta64[D]")
-    yield _Sweep(column.name, own[:1], grid[:, None], ticks, np.exp(-(_GRID**2) / 2), 3, [9])
+    elif column.kind == "date":
+        name, ticks = f"{name}, in hours", 24 * ticks
+    yield _Sweep(name, own[:1], grid[:, None], ticks, np.exp(-(_GRID**2) / 2), 3, [9])
     for at, period in enumerate(column.periods):
         # Day 4 after 1970 was a Monday.
         ticks = np.arange(7.0) if period == 7 else np.arange(12) * period / 12
@@ -138,4 +140,6 @@ def _along(column: Column, own: np.ndarray) -> Iterator[_Sweep]:
 
 
 def _shown(tick: object) -> str:
-    return f"{float(f'{tick:.4g}'):,.10g}" if isinstance(tick, float) else str(tick)
+    if not isinstance(tick, float):
+        return str(tick)
+    return format(float(f"{tick:.4g}"), ",.10g" if abs(tick) >= 1e4 else "g")  # it may be a year

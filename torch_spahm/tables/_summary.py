@@ -17,6 +17,7 @@ MIN_ROWS = 3
 """The fewest rows that a site trains a model of its own on."""
 
 MOST_LEVELS = 50
+CYCLES = (365.2425, 7.0, 1.0)
 _MOST_REPEATS = 10  # of one person's rows, if the site does not say whose they are
 
 
@@ -36,6 +37,7 @@ class Summary:
         is_whole: Whether no number has a fraction, and no date a time of day.
         levels: The labels with their counts, the commonest first, if they may be categories.
         is_counted: Whether `distinct` is exact, though rare labels may be missing from `levels`.
+        cycles: Those that the times are close enough to show. Months show no week.
     """
 
     filled: int
@@ -46,6 +48,7 @@ class Summary:
     is_whole: bool
     levels: dict[str, int]
     is_counted: bool = True
+    cycles: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,8 @@ def summarize(table: Table, column: str, people: np.ndarray, kind: str | None = 
             # It may be a name that one person's visits repeat, unless another site has it too.
             holders = {k: n if n > _MOST_REPEATS else min(n, 2) for k, n in holders.items()}
     moments = Moments.of(numbers), Moments.of(np.log(numbers[numbers > 0])), Moments.of(dates)
-    whole = Summary(int(counts.sum()), len(counts), *moments, not (values % 1 > 0).any(), levels)
+    step = np.diff(np.unique(dates[np.isfinite(dates)])).min(initial=np.inf)
+    is_whole, cycles = not (values % 1 > 0).any(), tuple(p for p in CYCLES if p > 1.5 * step)
+    whole = Summary(int(counts.sum()), len(counts), *moments, is_whole, levels, cycles=cycles)
     valued = len(np.unique(people[np.isfinite(values)]))
     return Own(whole, holders, *((0, valued) if is_dates else (valued, 0)))

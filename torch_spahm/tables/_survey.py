@@ -7,6 +7,7 @@ at each site is counted by its fingerprint, and named in a third stage if it pro
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import torch
 
@@ -25,10 +26,19 @@ from torch_spahm.tables._records import pack, unpack
 from torch_spahm.tables._scores import FINDINGS, Findings
 from torch_spahm.tables._settings import Settings
 from torch_spahm.tables._site import Site
-from torch_spahm.tables._summary import BLANK, MOST_LEVELS, Own, Shown, Summary, least_for_logs
+from torch_spahm.tables._summary import (
+    BLANK,
+    CYCLES,
+    MOST_LEVELS,
+    Own,
+    Shown,
+    Summary,
+    least_for_logs,
+)
 
 _LISTING, _SURVEY, _WANTED, _LABELS = "columns", "table/survey", "table/wanted", "labels"
 _LISTINGS, _TOTALS = "_table/listings", "_table/totals"
+_CELLS = 3 + len(CYCLES)
 
 
 @dataclass(frozen=True)
@@ -179,7 +189,8 @@ def _add(site: Site, shared: Shared) -> Arrays:
     cells, moments, levels, tallies = [], [], [], [torch.zeros(0, *SHAPE, dtype=torch.int64)]
     for own, asked in zip(plan.at(site), plan.columns, strict=True):
         whole = own.summary
-        cells.append((whole.filled, whole.distinct, not whole.is_whole))
+        cycles = (period in whole.cycles for period in CYCLES)
+        cells.append((whole.filled, whole.distinct, not whole.is_whole, *cycles))
         moments += [
             whole.numbers if asked.numbers else Moments(whole.numbers.count),
             whole.logs if asked.logs else Moments(),
@@ -196,7 +207,7 @@ def _add(site: Site, shared: Shared) -> Arrays:
             tallies.append(tally(rare)[None])
     return {
         "rows": torch.tensor([site.num_training, site.unlabelled]),
-        "cells": torch.tensor(cells).view(-1, 3),
+        "cells": torch.tensor(cells).view(-1, _CELLS),
         "moments": to_summand(moments),
         "levels": torch.tensor(levels, dtype=torch.int64),
         "tallies": torch.cat(tallies),
@@ -207,7 +218,7 @@ def _check(shared: Arrays, sums: Arrays) -> None:
     asked = unpack(shared, _SURVEY, Survey).columns
     counts = {
         "rows": (2,),
-        "cells": (len(asked), 3),
+        "cells": (len(asked), _CELLS),
         "levels": (sum(len(each.levels) for each in asked),),
         "tallies": (sum(each.is_tallied for each in asked), *SHAPE),
     }
@@ -220,12 +231,15 @@ def _read(plan: Survey, total: Arrays, least: int) -> Totals:
     moments, counts = iter(from_total(total["moments"])), iter(total["levels"].long().tolist())
     tallies, columns, unnamed = iter(total["tallies"]), [], []
     for asked, cells in zip(plan.columns, total["cells"].long().tolist(), strict=True):
-        (filled, distinct, fractional), levels = cells, {k: next(counts) for k in asked.levels}
+        filled, distinct, fractional, *shows = cells
+        levels, cycles = {k: next(counts) for k in asked.levels}, (*compress(CYCLES, shows),)
         three = next(moments), next(moments), next(moments)
         found = read_tally(next(tallies)) if asked.is_tallied else {}
         is_counted = sum(levels.values()) + sum(rows for _, rows in found.values()) == filled
         distinct = len(levels) + len(found) if is_counted else distinct
-        summary = Summary(filled, distinct, *three, not fractional, _commonest(levels), is_counted)
+        summary = Summary(
+            filled, distinct, *three, not fractional, _commonest(levels), is_counted, cycles
+        )
         may_be_labels = 2 * three[0].count < filled or (is_counted and distinct <= MOST_CLASSES)
         common = {mark: rows for mark, (people, rows) in found.items() if people >= least}
         columns.append(summary)

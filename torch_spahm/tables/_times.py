@@ -31,7 +31,8 @@ _PERIODS = [
     )
 ]
 _NAMED_AS_DATES = re.compile(
-    r"(?<![a-z])(?i:date|datetime|datum|fecha|day|month|period|timestamp|when)(?![a-z])|[a-z]Date"
+    r"(?<![a-z])(?i:date|datetime|datum|fecha|timestamp|when)(?![a-z])|[a-z]Date"
+    r"|(?i:(?<![a-z/])(?<!per.)(?:day|month|period)$)"  # not "pay per month" or "day sales"
 )
 _SERIALS = 18_264, 73_051  # a spreadsheet's count of days, from 1950 to 2100
 _SAMPLE = 200
