@@ -42,7 +42,7 @@ def dense(model, data, ratios):
     """Condition the weights on all the rows at once, with sites' effects as correlated noise."""
     features, (_, _, variances, noise) = model.features, model.weights
     prior = features.whitener * variances[0, features.groups.of] @ features.whitener.T
-    x, y = map(torch.cat, zip(*data, strict=True))
+    x, y = (torch.cat([own[at] for own in data]) for at in range(2))
     lines = [features.line(own.x) for own in data]
     rest = torch.block_diag(*(line * ratios @ line.T for line in lines)) + torch.eye(len(x))
     design = features(x)
@@ -64,7 +64,7 @@ def test_the_sums_give_the_posterior_of_the_pooled_rows(seed):
 
 def test_later_rows_count_as_if_they_had_been_there():
     data = sites(0, link := Warp.candidates(-math.inf), (30, 50, 70))
-    first, later = [own.first(25) for own in data], [Rows(x[25:], y[25:]) for x, y in data]
+    first, later = [own.first(25) for own in data], [own.take(slice(25, None)) for own in data]
     before = play(play(begin(link, first), first), first)
     state = play(before, first)
     ratios = before.model.spread / before.model.weights.noise
@@ -90,7 +90,7 @@ def test_classes_end_near_the_mode_of_the_pooled_posterior():
     def loss():
         search.zero_grad()
         value = (w**2 / prior).sum() / 2 + (u**2 / model.spread[0, :-1]).sum() / 2
-        for (x, y), own in zip(data, u, strict=True):
+        for (x, y, _), own in zip(data, u, strict=True):
             odds = model.features(x) @ w + model.features.line(x) @ own
             value = value + torch.binary_cross_entropy_with_logits(odds, y).sum()
         value.backward()
@@ -114,7 +114,7 @@ def test_a_site_keeps_its_rows_only_if_their_neighbours_help():
     rippled = Rows(data[0].x, data[0].y + (12 * data[0].x[:, 1]).sin())
     model = rounds.learn(begin(link, data), data)
     assert Personal.fit(model, data[1]).layers == [None]
-    old, (x, y) = rippled.first(400), (part[400:] for part in rippled)
+    old, (x, y, _) = rippled.first(400), rippled.take(slice(400, None))
     plain, near = (
         (own.predict(model, x).mean[0] - y).std()
         for own in (Effects.fit(model, old, "few"), Personal.read(Personal.fit(model, old).write()))

@@ -14,7 +14,8 @@ from torch_spahm.errors import InputError
 from torch_spahm.strategies import SPAHMStrategy, client_app, simulate
 from torch_spahm.tables._encoding import Column, Encoding
 from torch_spahm.tables._metrics import score
-from torch_spahm.tables._report import _verdict
+from torch_spahm.tables._report import _margin, _verdict
+from torch_spahm.tables._site import _clustered
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no site is named")
 
@@ -80,6 +81,36 @@ def test_the_saved_model_has_seen_the_held_out_rows():
     assert (
         rmse(report.model.predict(late, site="site 0"), late["price"]) < report.scores["fused"] / 2
     )
+
+
+@pytest.mark.parametrize("has_classes", [False, True])
+def test_patients_are_not_learned_by_heart(has_classes):
+    random, who = np.random.default_rng(0), np.arange(300).repeat(8)
+    frame = pd.DataFrame(random.normal(size=(300, 4))[who], columns=[*"abcy"])
+    frame["y"] += frame["a"] + 0.3 * random.normal(size=len(who))
+    frame = frame.assign(who=who, ward=who % 3, y=frame["y"] > 0 if has_classes else frame["y"])
+    report = tables.fit(frame[:800], "y", site_column="ward", group_column="who", max_inducing=30)
+    found = report.personal.predict(new := frame[800:])
+    if has_classes:
+        assert log_loss(new["y"], found.iloc[:, -1]) < 0.6
+    else:
+        assert rmse(found, new["y"]) < 1.2
+        assert 0.9 < new["y"].between(found["lower"], found["upper"]).mean() < 0.99
+
+
+def test_a_persons_rows_count_once_in_the_gains_margin():
+    gains = np.random.default_rng(0).normal(size=20)
+    repeated = _clustered(gains.repeat(8), np.arange(20).repeat(8))
+    assert _margin(repeated) == pytest.approx(_margin(Moments.of(gains)), rel=0.07)
+
+
+def test_a_sites_intervals_allow_for_its_drift(tmp_path):
+    walks = np.random.default_rng(0).normal(size=(8, 150)).cumsum(1)
+    site, day = np.indices(walks.shape).reshape(2, -1)
+    frame = pd.DataFrame({"site": site, "day": day, "y": walks.ravel()})
+    tables.fit(frame[day < 125], "y", site_column="site", time_column="day").save(tmp_path)
+    found = tables.FusedTable.load(tmp_path).predict(new := frame[day >= 125])
+    assert new["y"].between(found["lower"], found["upper"]).mean() > 0.65
 
 
 def test_counts_get_intervals_that_widen_and_stop_at_zero():

@@ -1,7 +1,7 @@
 """The stages that fit a target: rounds of sums for the shared layer, and then each site's own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -23,7 +23,7 @@ from torch_spahm.tables._site import Site
 from torch_spahm.tables._site_files import MODEL, write_site
 from torch_spahm.tables._supervised import begin
 
-_LATER, _SIZE, _SITE = "_table/later", "table/size", "site"
+_LATER, _SIZE, _SITE, _DRIFT = "_table/later", "table/size", "site", "drift"
 
 
 @dataclass(frozen=True)
@@ -111,8 +111,9 @@ def _rest(site: Site, shared: Shared) -> Arrays:
     """Score the held-out rows, and then add them, and any others that are unread, to the model."""
     state, encoding = Learning.read(shared), unpack(shared, ENCODING, Encoding)
     site.keep(scores := site.score_layers(encoding, state.model))
+    shared.memory[_DRIFT] = site.drift
     rows, count = _every_row(site, encoding), min(scores.rows, LEARNING_ROWS)
-    later = Rows(rows.x[count:], rows.y[count:])
+    later = rows.take(slice(count, None))
     gram = rounds.later_statistics(state, rows.first(count), later, int(shared[_SIZE]))
     return {"gram": gram, **summand(scores)}
 
@@ -129,7 +130,10 @@ def _own_layers(site: Site, shared: Shared) -> Arrays:
     rows = _every_row(site, encoding)
     effects = site.shown_effects(model, rows, True) if encoding.names_differ else None
     if site.out is not None and len(rows.x):
-        write_site(site.out, site.name, Personal.fit(model, rows), model)
+        own = Personal.fit(model, rows)
+        write_site(
+            site.out, site.name, replace(own, drift=shared.memory.get(_DRIFT, own.drift)), model
+        )
         if site.keeps_model:
             FusedTable(encoding, model, [site.name]).save(site.out / MODEL)
     if effects is None and encoding.names_differ:
@@ -138,7 +142,8 @@ def _own_layers(site: Site, shared: Shared) -> Arrays:
 
 
 def _every_row(site: Site, encoding: Encoding) -> Rows:
-    return Rows(*map(torch.cat, zip(*site.examples(encoding), strict=True)))
+    pairs = zip(*site.examples(encoding), strict=True)
+    return Rows(*(torch.cat([a, b]) for a, b in pairs if a is not None and b is not None))
 
 
 def _check_effects(state: Arrays, reply: Arrays) -> None:

@@ -60,7 +60,8 @@ class Report:
         self.personal._personal = dict(personal or {})
         self.metric, self.notes = METRICS[model.task], list(findings.notes)
         if hidden := [site for site in model.sites if site not in model._effects]:
-            why = "have too few rows" if model._encoding.names_differ else "cannot be told apart"
+            is_named = model._encoding.names_differ
+            why = "have too few rows or groups" if is_named else "cannot be told apart"
             self.notes.append(
                 f"The shared model takes {listed(hidden)} for new sites, as they {why} for it to "
                 "hold their effects. Their own files have them."

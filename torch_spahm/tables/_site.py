@@ -17,7 +17,7 @@ from torch_spahm.datasets._names import require, resolve
 from torch_spahm.datasets._table import Table, is_filled
 from torch_spahm.errors import InputError
 from torch_spahm.gp._layers import shared as layered
-from torch_spahm.gp._layers.own import Effects, Personal, alone, at_new_site
+from torch_spahm.gp._layers.own import Effects, Personal, alone, at_new_site, drift_of
 from torch_spahm.gp._layers.shared import SharedGP
 from torch_spahm.mixtures import FusedMixture
 from torch_spahm.tables import _clusters
@@ -46,6 +46,7 @@ class Site:
 
     Attributes:
         out: The folder for its own layers, and for the shared model too if it `keeps_model`.
+        drift: What `score_layers` found that intervals for later rows lack, as a variance.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class Site:
         self.scores_file: PathLike | None = None
         self.out: Path | None = None
         self.keeps_model = True
+        self.drift = torch.zeros(())
 
     @cached_property
     def summaries(self) -> tuple[dict[str, Own], Own | None]:
@@ -106,14 +108,21 @@ class Site:
             trains = ~self._is_held & ~np.isnan(y)
             # A class that no site trained on is still scored, as a miss.
             tests = self._is_held & (~np.isnan(y) | (encoding.task == "classification"))
-            self._trains, self._is_usable = trains, ~np.isnan(y)
+            self._trains, self._tests, self._is_usable = trains, tests, ~np.isnan(y)
             self._encoded = encoding, Rows(x[trains], y[trains]), Rows(x[tests], y[tests])
         return self._encoded[1:]
 
     def examples(self, encoding: Encoding) -> tuple[layered.Rows, layered.Rows]:
         """Return those of `rows` that have a target, in the order in which they are learned."""
         training, held = self.rows(encoding)
-        return shuffled(*training), shuffled(*held)
+        sizes = np.bincount(self._people[self._trains])
+        repeats = sizes[sizes > 1]  # the sums within groups must rest on enough of them
+        is_tied = len(repeats) >= self.policy.min_rows and 2 * repeats.sum() > sizes.sum()
+        if not is_tied or self.settings.time_column:
+            return shuffled(*training, None), shuffled(*held, None)
+        return shuffled(*training, self._people[self._trains]), shuffled(
+            *held, self._people[self._tests]
+        )
 
     def shown_effects(self, model: SharedGP, rows: layered.Rows, with_held: bool) -> Effects | None:
         """Fit as many of its few effects as the policy lets it show."""
@@ -134,13 +143,14 @@ class Site:
         fused = outputs(model.link, (shown.predict if shown else at_new_site)(model, inputs))
         found, gain = {"fused": fused, "personal": fused}, Moments()
         if len(rows.x):
-            found["personal"] = outputs(
-                model.link, Personal.fit(model, rows).predict(model, inputs)
-            )
+            latent = Personal.fit(model, rows).predict(model, inputs)
+            found["personal"] = outputs(model.link, latent)
+            if self.settings.time_column and model.link.has_noise:
+                self.drift = drift_of(model.link, latent, torch.from_numpy(y))
             own, layers = alone(begin(encoding, self.settings, len(rows.x)), rows)
             found["local"] = outputs(own.link, layers.predict(own, inputs))
             before, after = (losses_of(found[name], y, encoding) for name in ("local", "personal"))
-            gain = Moments.of(before - after)
+            gain = _clustered(before - after, self._people[self._tests])
         methods = {name: score(each, y, encoding) for name, each in found.items()}
         return SiteScores(self.name, len(rows.x), methods, gain)
 
@@ -165,7 +175,7 @@ class Site:
         if len(x) and own:
             local = _clusters.alone(own, training, self.settings.seed)
             losses["local"] = _clusters.losses(local, x)
-        gain = Moments.of(losses.get("local", np.nan) - losses["fused"])
+        gain = _clustered(losses.get("local", np.nan) - losses["fused"], self._people[self._tests])
         methods = {name: Score(Moments.of(each)) for name, each in losses.items()}
         return SiteScores(self.name, len(training), methods, gain)
 
@@ -173,6 +183,16 @@ class Site:
         if self.scores_file is not None:
             with atomic_path(self.scores_file) as scratch:
                 scratch.write_bytes(to_json(scores))
+
+
+def _clustered(gains: np.ndarray, people: np.ndarray) -> Moments:
+    """Give the rows' gains the variance that makes their mean's right, if a person's are alike."""
+    own, groups = Moments.of(gains), np.unique(people, return_inverse=True)[1]
+    sums = np.bincount(groups, gains - own.mean)
+    spread = (
+        sums @ sums / max(len(sums) - 1, 1) * len(sums) * (own.count - 1) / max(own.count, 1) ** 2
+    )
+    return replace(own, variance=max(own.variance, float(spread)))
 
 
 def _offered(table: Table, settings: Settings, policy: Policy) -> Table:

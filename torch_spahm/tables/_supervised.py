@@ -42,10 +42,10 @@ def target_of(encoding: Encoding) -> Column:
     return encoding.target
 
 
-def shuffled(x: np.ndarray, y: np.ndarray) -> Rows:
+def shuffled(x: np.ndarray, y: np.ndarray, groups: np.ndarray | None) -> Rows:
     """Put the rows that have a target in a fixed order, so that the first of them are a sample."""
     order = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(y)))
-    return Rows(torch.from_numpy(x[order]), torch.from_numpy(y[order]))
+    return Rows(*(torch.from_numpy(part[order]) for part in (x, y, groups) if part is not None))
 
 
 def outputs(link: Link, latent: Latent) -> np.ndarray:

@@ -23,6 +23,7 @@ from torch_spahm.gp._layers.shared import (
     tensors_of,
     turned,
     under,
+    weighed,
 )
 from torch_spahm.gp._layers.weights import LEAST_NOISE, Weights, learn_weights
 from torch_spahm.gp._maths import fine_scales
@@ -45,6 +46,12 @@ class Latent(NamedTuple):
     mean: Tensor
     variance: Tensor
     noise: Tensor
+
+
+def drift_of(link: Link, latent: Latent, y: Tensor) -> Tensor:
+    """Return the least variance to add for the 95% intervals to hold 95% of the targets, (N,)."""
+    needed = ((link.targets(y) - latent.mean) / ndtri(0.975)).square()
+    return (needed - latent.variance - latent.noise).quantile(0.95).clamp_min(0)
 
 
 def at_new_site(model: SharedGP, x: Tensor) -> Latent:
@@ -75,28 +82,30 @@ class Effects:
     @classmethod
     def fit(cls, model: SharedGP, rows: Rows, kind: Literal["level", "few", "all"]) -> "Effects":
         """The "few" are the gain, the level and the noise, each of which rests on all the rows."""
-        link, noise, (x, y) = model.link, model.weights.noise, rows.first(_MOST_ROWS)
+        link, noise, rows = model.link, model.weights.noise, rows.first(_MOST_ROWS)
+        (x, y, _), ties = rows, model.ties(rows)
         features, targets = torch.cat([*map(model.features, x.split(CHUNK))]), link.targets(y)
         shared = model.weights.mean @ features.T
         design, prior = model.design(x, shared).roll(1, 2), model.spread.roll(1, 1)
         if kind != "all":
             design, prior = design[..., :2], prior[:, :2]
             design[..., 0] *= kind == "few"
-        mean, root = fit_effects(link, design, shared, targets, prior, noise)
+        mean, root = fit_effects(link, design, shared, targets, prior, noise, ties)
         weights, working = link.linearised(shared + times(design, mean), targets)
         if kind == "all" and len(x) >= len(model.features):  # enough to bend the function itself
             design = torch.cat([design[..., :1], features.expand(len(mean), -1, -1)], 2)
-            gram, count = gram_of(design, weights, working - shared), len(x) * link.has_noise
+            gram = gram_of(design, weights, working - shared, ties)
+            count = (len(x) - (ties.repeats if ties else 0)) * link.has_noise
             turn = torch.block_diag(prior.new_ones(1, 1), model.features.whitener)
             groups, start = own_groups(model.features, prior)
             found = learn_weights(turned(gram, turn), groups, start, noise, count or None)
             mean, root, variances, noise = found
             if not link.has_noise:
                 prior = variances[:, groups.of]
-                mean, root = fit_effects(link, design @ turn, shared, targets, prior, noise)
+                mean, root = fit_effects(link, design @ turn, shared, targets, prior, noise, ties)
             mean, root, cross = mean @ turn.T, turn @ root, gram[:, :-1, 1:-1]
         else:
-            cross = (design.mT * weights[:, None]) @ features
+            cross = weighed(design, weights, ties).mT @ features
         latent, some = shared + times(design, mean), slice(_ROWS_FOR_A_MEAN)
         reach, unsure = design[:, some] @ root, features[some] @ model.weights.root
         absorbed = reach @ (root.mT @ cross @ model.weights.root) / noise[:, None, None]
@@ -125,7 +134,7 @@ class Effects:
 def fit_bends(features: Features, residuals: Rows, steps: int) -> Weights:
     """Fit weights on `features` to standardised residuals, of a model that knows no sites."""
     whitener, ones = features.whitener, torch.ones_like(residuals.y[None, :1])
-    grams = (gram_of(features(x), ones, y[None]) for x, y in residuals.chunks())
+    grams = (gram_of(features(x), ones, y[None]) for x, y, _ in residuals.chunks())
     gram, count = turned(sum(grams, 0 * ones), whitener), len(residuals.y)
     found = learn_weights(gram, features.groups, features.groups.usual[None], ones[0], count, steps)
     return found._replace(mean=found.mean @ whitener.T, root=whitener @ found.root)
@@ -151,19 +160,21 @@ class Personal:
     Attributes:
         layers: For each output, a GP on the residuals of the rows nearest to an input, if they
             tell more than chance would. The prediction so far is one more input to it.
+        drift: () a variance to add for later rows, since the noise is that of filling gaps.
     """
 
     effects: Effects
     layers: list[FineLayer | None]
+    drift: Tensor
 
     @classmethod
     def fit(cls, model: SharedGP, rows: Rows, kind: Literal["few", "all"] = "all") -> "Personal":
         effects = Effects.fit(model, rows, kind)
-        x, y = rows.first(LEARNING_ROWS)
+        x, y, groups = rows.first(LEARNING_ROWS)
         spread = torch.cat([model.scatter.norm(dim=1), x.new_ones(1)])
         link, means = model.link, effects.mean(model, x)
         found = [
-            _neighbours(link, torch.cat([x, mean[:, None]], 1), target, spread)
+            _neighbours(link, torch.cat([x, mean[:, None]], 1), target, spread, groups)
             for mean, target in zip(means, link.targets(y), strict=True)
         ]
         if any(found):
@@ -175,7 +186,7 @@ class Personal:
                 inputs = torch.cat([rows.x, mean[:, None]], 1)
                 layers[at] = join(own[0], [each_row(inputs, target - link.response(mean))])
                 noise[at] = own[1]
-        return cls(replace(effects, noise=noise), layers)
+        return cls(replace(effects, noise=noise), layers, noise.new_zeros(()))
 
     def predict(self, model: SharedGP, x: Tensor) -> Latent:
         mean, variance, noise = (part.clone() for part in self.effects.predict(model, x))
@@ -185,28 +196,31 @@ class Personal:
             given = layer.condition(torch.cat([x, mean[at, :, None]], 1))
             mean[at] = model.link.corrected(mean[at], layer.mean(given))
             noise[at] *= 1 - layer.share + given.variance
-        return Latent(mean, variance, noise)
+        return Latent(mean, variance + self.drift, noise)
 
     def write(self) -> dict[str, Tensor]:
         layers = {at: layer.write() for at, layer in enumerate(self.layers) if layer}
         own = {f"{at}/{name}": value for at, part in layers.items() for name, value in part.items()}
-        return tensors_of(self.effects) | own
+        return tensors_of(self.effects) | tensors_of(self) | own
 
     @classmethod
     def read(cls, arrays: Arrays) -> "Personal":
         effects = built(Effects, arrays)
         outputs = range(len(effects.noise))
-        return cls(effects, [FineLayer.read(under(f"{at}/", arrays)) for at in outputs])
+        layers = [FineLayer.read(under(f"{at}/", arrays)) for at in outputs]
+        return cls(effects, layers, arrays.get("drift", torch.zeros(())))
 
 
 def _neighbours(
-    link: Link, inputs: Tensor, targets: Tensor, spread: Tensor
+    link: Link, inputs: Tensor, targets: Tensor, spread: Tensor, groups: Tensor | None
 ) -> tuple[Arrays, Tensor] | None:
-    """Return a layer's kernel and the unit of its variances, if it helps on rows it is denied.
+    """Return a layer's kernel and the unit of its variances, if it helps on groups it is denied.
 
     The last of the `inputs`, (N, D + 1), is the latent value so far.
     """
-    if len(inputs) < _LEAST_ROWS:
+    rows = torch.arange(len(inputs))
+    units = rows if groups is None else groups.unique(return_inverse=True)[1]
+    if len(rows) < _LEAST_ROWS or units.max() < _FOLDS:
         return None
     latent = inputs[:, -1]
     residuals = targets - link.response(latent)
@@ -214,10 +228,9 @@ def _neighbours(
     kernel = fine_scales.kernel_of(fine_scales.agree([fine_scales.learn(*given)]), inputs)
     if not kernel:
         return None
-    layer, rows = join(kernel, [each_row(inputs, residuals)]), torch.arange(len(inputs))
-    gains, misfits = [], []
+    layer, gains, misfits = join(kernel, [each_row(inputs, residuals)]), [], []
     for fold in range(_FOLDS):
-        is_held = (rows % _FOLDS == fold) & (rows < CHUNK)
+        is_held = (units % _FOLDS == fold) & (rows < CHUNK)
         rest, before, truth = layer.take(~is_held), latent[is_held], targets[is_held]
         near = rest.condition(inputs[is_held])
         losses = link.losses(link.corrected(before, rest.mean(near)), truth)

@@ -26,6 +26,7 @@ from torch_spahm.gp._layers.shared import (
     NOISE_ROWS,
     Rows,
     SharedGP,
+    Ties,
     built,
     effect_groups,
     fit_effects,
@@ -33,6 +34,7 @@ from torch_spahm.gp._layers.shared import (
     tensors_of,
     turned,
     under,
+    weighed,
 )
 from torch_spahm.gp._layers.weights import Weights, learn_weights, posterior, updated
 from torch_spahm.gp._maths.linalg import (
@@ -43,7 +45,6 @@ from torch_spahm.gp._maths.linalg import (
     times,
     unpack_symmetric,
 )
-from torch_spahm.gp._maths.posterior import CHUNK
 
 MOST_ROUNDS = {Warp: 4, Classes: 8}
 _LEAST_ROUNDS = 3  # the sites' spread that the second round finds is first used in the third
@@ -53,6 +54,7 @@ _WARP_SLACK = 1.02  # the squared error that a likelier warp may have, over that
 # the share of the mean relevance that every direction keeps, from 0.001 to 0.1. It is more at
 # first, as curves alone cannot see an input that matters only together with another.
 _RADIUS, _FLOOR, _FIRST_FLOOR = 1 / 3, 0.01, 0.3
+_FIRST_CORRELATION = 0.5  # within groups, until the first sums show it
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +99,8 @@ class Learning:
         variances, noise = features.groups.usual.repeat(outputs, 1), 1 + blank[:, 0, 0]
         weights = Weights(blank[..., 0].clone(), blank, variances, noise)
         spread = effect_groups(len(is_curved)).usual.repeat(outputs, 1)
-        model = SharedGP(link, features, weights, spread, features.metric, torch.tensor(0.0))
+        sites, correlation = torch.tensor(0.0), noise.new_tensor(_FIRST_CORRELATION)
+        model = SharedGP(link, features, weights, spread, features.metric, sites, correlation)
         points = min(room, math.ceil(most_points / thinning)) * (not is_time.all())
         return cls(
             model, features, torch.tensor(points), is_time.double(), torch.tensor(apart), noise[:0]
@@ -124,26 +127,32 @@ class Learning:
 
 def statistics(state: Learning, rows: Rows) -> dict[str, Tensor]:
     """Return one site's sums."""
-    model, link, noise, (x, y) = state.model, state.model.link, state.model.weights.noise, rows
-    features, targets = model.features(x), link.targets(y)
+    model, link, noise, (x, y, _) = state.model, state.model.link, state.model.weights.noise, rows
+    features, targets, ties = model.features(x), link.targets(y), model.ties(rows)
     shared = model.weights.mean @ features.T
     design = model.design(x, shared)
-    effects, root = fit_effects(link, design, shared, targets, model.spread, noise)
+    effects, root = fit_effects(link, design, shared, targets, model.spread, noise, ties)
     # The effects are as unsure as the shared function is, which matters where sites are few.
     latent = shared + times(design, effects)
-    weighted = design.mT * link.linearised(latent, targets)[0][:, None] / noise[:, None, None]
+    weights, working = link.linearised(latent, targets)
+    weighted = weighed(design, weights, ties).mT / noise[:, None, None]
     passed_on = root @ root.mT @ weighted @ features @ model.weights.root
     unsure = root.square().sum(2) + passed_on.square().sum(2)
 
     moved = times(design[..., :-1], _line_effects(state, rows, shared))
-    gram = _gram(link, state.following, rows, shared + moved)
+    gram = _gram(model, state.following, rows, shared + moved)
     sums = {
         "gram": pack_lower(_without_effects(state, gram)),
         "rows": x.new_tensor(len(x)),
         "sites": x.new_ones(()),
         "effects": torch.stack([effects.square(), 1 - unsure / model.spread]),
         "loss": link.losses(latent, targets).sum(),
+        "ties": x.new_zeros(3),
     }
+    if ties is not None:
+        roots = weights.sqrt()[..., None]
+        unknown = roots * (features - features.mean(0)) @ model.weights.root
+        sums["ties"] = _alikeness(ties, roots * (working - latent)[..., None], unknown)
     if not len(state.progress):
         line = model.features.line(x)
         sums["inputs"] = pack_lower(line.T @ line)
@@ -162,11 +171,23 @@ def statistics(state: Learning, rows: Rows) -> dict[str, Tensor]:
     return sums
 
 
+def _alikeness(ties: Ties, errors: Tensor, unknown: Tensor) -> Tensor:
+    """Return the sums of the errors' products within groups and of their squares, and the repeats.
+
+    To the `errors`, (T, N, 1), is added what the fit may have absorbed, a root of shape (T, N, P).
+    """
+    others, absorbed = ties.sizes - 1, ties.sums(unknown).square().sum((0, 2)) / ties.sizes
+    squares = ties.sums(errors.square()).sum((0, 2)) + absorbed
+    whole = ties.sums(errors).square().sum((0, 2)) + absorbed * ties.sizes
+    products = (whole - squares) / others.clamp_min(1)
+    return errors.new_tensor([products.sum(), squares[others > 0].sum(), ties.repeats])
+
+
 def shapes(state: Learning) -> dict[str, tuple[int, ...]]:
     """Return those of `statistics`."""
     (outputs, effects), link = state.model.spread.shape, state.model.link
     found = {"gram": (outputs, packed_size(len(state.following) + 1)), "rows": (), "loss": ()}
-    found |= {"sites": (), "effects": (2, outputs, effects)}
+    found |= {"sites": (), "ties": (3,), "effects": (2, outputs, effects)}
     if not len(state.progress):
         return {**found, "inputs": (packed_size(effects - 1),)}
     warps = {"errors": (outputs,), "evidence": (outputs,), "negative": ()}
@@ -185,7 +206,7 @@ def later_statistics(state: Learning, learned: Rows, later: Rows, size: int) -> 
     def gram(rows: Rows) -> Tensor:
         latent = effects @ model.features.line(rows.x).T
         latent = latent if link.has_noise else latent + model.mean(rows.x)
-        return _gram(link, model.features, rows, latent)
+        return _gram(model, model.features, rows, latent)
 
     before = after = gram(learned)
     for rows in later.chunks():
@@ -212,13 +233,15 @@ def _line_effects(state: Learning, rows: Rows, shared: Tensor) -> Tensor:
     if model.link.has_noise or not state.apart or not len(state.progress):
         return torch.zeros_like(prior)
     line, targets = model.features.line(rows.x), model.link.targets(rows.y)
-    return fit_effects(model.link, line, shared, targets, prior, model.weights.noise)[0]
+    noise, ties = model.weights.noise, model.ties(rows)
+    return fit_effects(model.link, line, shared, targets, prior, noise, ties)[0]
 
 
-def _gram(link: Link, features: Features, rows: Rows, latent: Tensor) -> Tensor:
-    total = rows.x.new_zeros(())
-    for (x, y), at in zip(rows.chunks(), latent.split(CHUNK, 1), strict=True):
-        total = total + gram_of(features(x), *link.linearised(at, link.targets(y)))
+def _gram(model: SharedGP, features: Features, rows: Rows, latent: Tensor) -> Tensor:
+    total, link, parts = rows.x.new_zeros(()), model.link, [*rows.chunks()]
+    for own, at in zip(parts, latent.split(len(parts[0].x), 1), strict=True):
+        weights, working = link.linearised(at, link.targets(own.y))
+        total = total + gram_of(features(own.x), weights, working, model.ties(own))
     return total
 
 
@@ -239,10 +262,13 @@ def step(state: Learning, total: Arrays) -> Learning:
     link, (_, _, variances, noise) = model.link, model.weights
     whitener = features.whitener
     gram = turned(unpack_symmetric(total["gram"]), whitener)
-    found = learn_weights(gram, features.groups, variances, noise, rows if link.has_noise else None)
+    products, squares, repeats = total["ties"]
+    worth = rows - float(repeats) if link.has_noise else None
+    found = learn_weights(gram, features.groups, variances, noise, worth)
     told = torch.linalg.eigh(found.root.mT @ gram[:, :-1, :-1] @ found.root)[1].flip(2)
     weights = found._replace(mean=found.mean @ whitener.T, root=whitener @ found.root @ told)
-    model = replace(model, features=features, weights=weights, sites=total["sites"] * state.apart)
+    sites, correlation = total["sites"] * state.apart, (products / (squares + 1e-9)).clamp(0, 1)
+    model = replace(model, features=features, weights=weights, sites=sites, correlation=correlation)
     if len(state.progress):
         groups = effect_groups(len(features.centre))
         squares, known = total["effects"]

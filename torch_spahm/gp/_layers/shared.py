@@ -24,16 +24,42 @@ _NEWTON_STEPS, _SHORT_STEP = 15, 0.1
 
 
 class Rows(NamedTuple):
-    """Inputs, (N, D), and targets, (N,), in an order that has nothing to do with either."""
+    """Inputs, (N, D), and targets, (N,), in an order that has nothing to do with either.
+
+    Rows with the same number in `groups`, (N,), err alike, as one patient's visits do.
+    """
 
     x: Tensor
     y: Tensor
+    groups: Tensor | None = None
+
+    def take(self, index: slice) -> "Rows":
+        return Rows(*(part[index] for part in self if part is not None))
 
     def first(self, count: int) -> "Rows":
-        return Rows(self.x[:count], self.y[:count])
+        return self.take(slice(count))
 
     def chunks(self) -> Iterator["Rows"]:
-        return map(Rows, self.x.split(CHUNK), self.y.split(CHUNK))
+        size = CHUNK if self.groups is None else LEARNING_ROWS  # a cut parts a group's rows
+        return (self.take(slice(at, at + size)) for at in range(0, len(self.x), size))
+
+
+class Ties(NamedTuple):
+    """Each row's group, (N,) from 0 to G - 1, their sizes, (G,), and the correlation in one."""
+
+    groups: Tensor
+    sizes: Tensor
+    correlation: Tensor
+
+    @property
+    def repeats(self) -> float:
+        """How many rows' worth say nothing new of the noise."""
+        return float((self.sizes - 1).sum() * self.correlation)
+
+    def sums(self, values: Tensor) -> Tensor:
+        """(..., N, K) to (..., G, K)."""
+        blank = values.new_zeros(*values.shape[:-2], len(self.sizes), values.shape[-1])
+        return blank.index_add_(-2, self.groups, values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +72,7 @@ class SharedGP:
             which multiplies the shared function.
         scatter: (D, D) a root of the inputs' covariance.
         sites: () how many showed the `spread`, or 0 if their differences are part of the noise.
+        correlation: () of the errors of two rows in one group.
     """
 
     link: Link
@@ -54,6 +81,13 @@ class SharedGP:
     spread: Tensor
     scatter: Tensor
     sites: Tensor
+    correlation: Tensor
+
+    def ties(self, rows: Rows) -> Ties | None:
+        if rows.groups is None:
+            return None
+        _, groups, sizes = rows.groups.unique(return_inverse=True, return_counts=True)
+        return Ties(groups, sizes, self.correlation)
 
     def mean(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         """(N, D) to (T, N). `weights`, (T, P), take the place of the shared function's."""
@@ -92,7 +126,8 @@ class SharedGP:
         own = under("shared/", arrays)
         link = built(Classes if "count" in own else Warp, own)
         weights = Weights(*(own[name] for name in Weights._fields))
-        return cls(link, built(Features, own), weights, own["spread"], own["scatter"], own["sites"])
+        rest = own["spread"], own["scatter"], own["sites"], own.get("correlation", torch.zeros(()))
+        return cls(link, built(Features, own), weights, *rest)
 
 
 @lru_cache(4)
@@ -107,15 +142,29 @@ def effect_groups(width: int) -> Groups:
     return Groups(torch.arange(width + 2), kinds, usual[kinds], kinds > 0)
 
 
-def gram_of(design: Tensor, weights: Tensor, working: Tensor) -> Tensor:
+def weighed(values: Tensor, weights: Tensor, ties: Ties | None) -> Tensor:
+    """Multiply (..., N, K) by the rows' precision, which without `ties` is `weights`, (T, N).
+
+    With them a group's mean counts for less, by its design effect. The contrasts within it could
+    count for more, but Newton's steps for classes would then diverge.
+    """
+    weights = weights[..., None]
+    if ties is None:
+        return values * weights
+    means = ties.sums(values * weights) / ties.sums(weights)
+    excess = (ties.sizes[:, None] - 1) * ties.correlation
+    return (values - (means * excess / (1 + excess))[..., ties.groups, :]) * weights
+
+
+def gram_of(design: Tensor, weights: Tensor, working: Tensor, ties: Ties | None = None) -> Tensor:
     """Weigh rows, (..., N, K), with the working targets, (T, N), last: (T, K + 1, K + 1)."""
-    size, pulls = design.shape[-1], weights * working
+    size, pulls = design.shape[-1], weighed(working[..., None], weights, ties)[..., 0]
     upper = design.new_zeros(len(working), size + 1, size + 1)
     for first in range(0, size, _BAND):  # in bands, to skip most of the lower triangle
         band = slice(first, min(first + _BAND, size))
-        upper[:, band, first:size] = (design[..., band] * weights[..., None]).mT @ design[
-            ..., first:
-        ]
+        upper[:, band, first:size] = (
+            weighed(design[..., band], weights, ties).mT @ design[..., first:]
+        )
     upper[:, :size, size], upper[:, size, size] = times(design.mT, pulls), (pulls * working).sum(1)
     return upper.triu_() + upper.triu(1).mT
 
@@ -127,13 +176,19 @@ def turned(gram: Tensor, turn: Tensor) -> Tensor:
 
 
 def fit_effects(
-    link: Link, design: Tensor, offset: Tensor, targets: Tensor, prior: Tensor, noise: Tensor
+    link: Link,
+    design: Tensor,
+    offset: Tensor,
+    targets: Tensor,
+    prior: Tensor,
+    noise: Tensor,
+    ties: Ties | None,
 ) -> tuple[Tensor, Tensor]:
     """Return the mean, (T, K), and root, (T, K, K), of effects that add to an `offset`, (T, N)."""
     moved, mean = torch.zeros_like(offset), torch.zeros_like(prior)
     for _ in range(_NEWTON_STEPS):
         weights, working = link.linearised(offset + moved, targets)
-        found, root = posterior(gram_of(design, weights, working - offset), prior, noise)
+        found, root = posterior(gram_of(design, weights, working - offset, ties), prior, noise)
         length = times(design, found - mean).square().mean(1, keepdim=True).sqrt()
         if link.has_noise or length.max() < _SHORT_STEP:
             return found, root
