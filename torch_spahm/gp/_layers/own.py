@@ -222,6 +222,8 @@ def _neighbours(
     units = rows if groups is None else groups.unique(return_inverse=True)[1]
     if len(rows) < _LEAST_ROWS or units.max() < _FOLDS:
         return None
+    if not link.has_noise and 0 < 2 * min(targets.sum(), (1 - targets).sum()) < _LEAST_ROWS:
+        return None  # the test would rest on the rarer outcome's few rows
     latent = inputs[:, -1]
     residuals = targets - link.response(latent)
     given = (part.numpy() for part in (inputs, residuals, spread))
