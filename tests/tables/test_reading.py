@@ -60,6 +60,12 @@ def test_other_columns_are_not_times(cells):
     assert not looks_like_dates(table, "cost")
 
 
+@pytest.mark.parametrize("name", ["Pay per month", "steps/day", "day_sales", "Visit day"])
+def test_an_amount_a_day_is_not_a_serial_date(name):
+    table = load_table(pd.DataFrame({name: [45292, 45293]}), "t", Spelling(), (), ())
+    assert looks_like_dates(table, name) == (name == "Visit day")
+
+
 def test_a_sign_tells_two_names_apart():
     assert not resolve(["Cells %", "CD4+", "Cost ($)"], ["Cells #", "Cells", "CD4-", "Cost (€)"])
     assert [*resolve(["cells%", "cost"], ["Cells #", "Cells (%)", "Cost $"]).values()] == [
@@ -85,6 +91,16 @@ def test_subtotals_go_and_a_shop_called_total_stays():
     frame = pd.DataFrame({"shop": labels, "price": [1, 5, 2, 8, *[2] * 8, 16, 24]})
     with pytest.warns(UserWarning, match="dropped 3 row"):
         assert opened(frame).cells["price"].tolist() == [1, 5, 2, *[2] * 8]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(8))
+def test_a_category_called_total_loses_no_row(seed):
+    random = np.random.default_rng(seed)
+    frame = shop(seed, 40).assign(
+        colour=random.choice(["Total knee", *"abc"], 40), smokes=random.integers(0, 2, 40)
+    )
+    assert len(opened(frame).cells) == 40
 
 
 def test_the_sheet_with_the_target_is_read_unless_one_is_named(tmp_path):
