@@ -66,3 +66,13 @@ def test_it_is_seeded_and_sends_no_raw_row_even_with_few_rows(count):
 def test_bad_input(x, y, count, cause):
     with pytest.raises(InputError, match=cause):
         gp.fit_sparse_gp(x, y, count)
+
+
+def test_a_server_keeps_to_the_limits_that_the_learner_was_given():
+    x = torch.linspace(0, 6, 120, dtype=torch.float64)[:, None]
+    data = [(own, 10 * (3 * own[:, 0]).sin()) for own in (x[::2], x[1::2])]
+    limits = {"min_lengthscales": [0.9], "max_outputscale": 2.0}
+    models = [gp.fit_sparse_gp(*rows, 8, **limits) for rows in data]
+    found = gp.fuse_models(models, mode="exact", data=data).hyperparameters
+    assert 1.5 < found["covar_module.outputscale"] <= 2 + 1e-9
+    assert found["covar_module.base_kernel.lengthscale"] >= 0.9 - 1e-9

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +14,12 @@ _DAY, _MONTH, _YEAR = map(FEATURES.index, ("day", "month", "year"))
 # A day's change is twice as large in late January as in late July. On the training rows of 2022,
 # of 2023 and of both, the logarithm of its size has these weights on the season, to within 0.03.
 _SPREAD = (0.17, 0.33)
-# All of a day's rows share its weather, which a shorter lengthscale takes for the season. Over
-# those three sets, 7 did about as well as any from 1.5 to 20.
-_LEAST_SEASON = 7.0
+# All of a day's rows share its weather, which a free kernel takes for the climate. So these are the
+# shortest lengthscales, for the season, the year, degrees, metres and °F, and the kernel may vary
+# no more than the change does. On four years that end in February, April, July and October, the
+# error is level for a variance from 3 to 100, and for a place's lengthscales 2.5 times as long.
+_LEAST_LENGTHSCALES = (7.0, 7.0, 0.0, 20.0, 20.0, 5000.0, 40.0)
+_MOST_VARIANCE = 30.0
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,14 @@ class Framing:
 
         return temperatures
 
-    def least_lengthscales(self, width: int) -> Tensor | None:
+    def limits(self, width: int) -> dict[str, Any]:
+        """Return the constraints on a GP's kernel, as `fit_sparse_gp` takes them."""
         if not self.is_forecast:
-            return None
-        return torch.tensor([_LEAST_SEASON] * 2 + [0.0] * (width - 2), dtype=torch.float64)
+            return {}
+        known = _LEAST_LENGTHSCALES if self.lag else _LEAST_LENGTHSCALES[:2]
+        least = [*known, *[0.0] * (width - len(known))]
+        most = _MOST_VARIANCE if self.lag else math.inf
+        return {"min_lengthscales": least, "max_outputscale": most}
 
     def _units(self, rows: Rows) -> tuple[Tensor, Tensor]:
         is_scaled = self.lag and self.is_forecast

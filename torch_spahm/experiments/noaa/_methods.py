@@ -47,7 +47,7 @@ class Trial:
     settings: Settings
     seed: int
     progress: Progress
-    least_lengthscales: Tensor | None = None
+    limits: dict[str, Any] = field(default_factory=dict)
     federations: dict[str, Federated] = field(default_factory=dict)
     framed: dict[Framing, "Trial"] = field(default_factory=dict)
 
@@ -58,8 +58,8 @@ class Trial:
         """Return the trial of the methods that see the training rows in this way."""
         if framing not in self.framed:
             split = replace(self.split, train=[*map(framing, self.split.train)])
-            least = framing.least_lengthscales(split.train[0].x.shape[1])
-            self.framed[framing] = Trial(split, self.settings, self.seed, self.progress, least)
+            limits = framing.limits(split.train[0].x.shape[1])
+            self.framed[framing] = Trial(split, self.settings, self.seed, self.progress, limits)
         return self.framed[framing]
 
     def fit(self, method: str) -> Fitted:
@@ -88,7 +88,7 @@ class Trial:
 
     def train_locally(self, size: int) -> list[gp.SparseGP]:
         budget: dict[str, Any] = {
-            "min_lengthscales": self.least_lengthscales,
+            **self.limits,
             "max_iterations": self.settings.local_iterations,
             "max_rows": _LOCAL_ROWS,
         }
@@ -184,7 +184,7 @@ def _pooled(trial: Trial) -> Fitted:
         trial.seed,
         max_iterations=_POOLED_ITERATIONS,
         max_rows=_POOLED_ROWS,
-        min_lengthscales=trial.least_lengthscales,
+        **trial.limits,
     )
     return trial.shared_by_all(baselines.sparse_gp(model), _pooling_costs(trial, size))
 

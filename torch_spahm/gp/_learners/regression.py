@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_spahm._checks import require_count
 from torch_spahm._columns import column_names, write_names
 from torch_spahm._optimize import minimize
+from torch_spahm.errors import InputError
 from torch_spahm.gp._learners.rbf import (
     JITTER,
     Parameters,
@@ -77,6 +78,7 @@ def fit_sparse_gp(
     max_iterations: int = 300,
     max_rows: int = 20_000,
     min_lengthscales: Any = None,
+    max_outputscale: float = np.inf,
 ) -> SparseGP:
     """Train a `SparseGP` by L-BFGS on the collapsed bound, and return it in eval mode.
 
@@ -94,10 +96,13 @@ def fit_sparse_gp(
             parameters that it finds always uses every row.
         min_lengthscales: The shortest that each feature's may be, (D,). The model keeps them as a
             constraint, which a server respects.
+        max_outputscale: The most that the kernel's variance may be, kept likewise.
     """
     require_count(num_inducing, "num_inducing")
     require_count(max_iterations, "max_iterations")
     require_count(max_rows, "max_rows")
+    if not max_outputscale > 0:
+        raise InputError(f"max_outputscale: expected a positive variance, got {max_outputscale}.")
     names, (x, y) = column_names(x), as_rows(x, y)
     inputs, x_centre, x_scale = _standardize(x.cpu().numpy())
     targets, y_centre, y_scale = _standardize(y.cpu().numpy())
@@ -108,15 +113,20 @@ def fit_sparse_gp(
     sample = random.permutation(len(inputs))[:max_rows]
 
     shortest = np.maximum(1.001 * least / x_scale, 1e-2)  # on its bound, a raw value is infinite
+    largest = min(max_outputscale / 1.001 / float(y_scale) ** 2, 1e2)
 
     # On small matrices, BLAS threads cost more than they save.
     with threadpool_limits(1 if num_inducing * len(sample) < 1e6 else None):
         start = _starting_points(inputs[sample], num_inducing, random)
-        found = _maximize_bound(start, inputs[sample], targets[sample], max_iterations, shortest)
+        rows = inputs[sample], targets[sample]
+        found = _maximize_bound(start, *rows, max_iterations, shortest, largest)
 
     model = SparseGP(found.points * x_scale + x_centre)
     variance = np.exp(found.log_variance) * y_scale**2
     model.mean_module.constant = torch.tensor(found.mean * y_scale + y_centre)
+    if max_outputscale < np.inf:
+        cap = gpytorch.constraints.Interval(0.0, max_outputscale).double()
+        model.covar_module.register_constraint("raw_outputscale", cap)
     model.covar_module.outputscale = torch.tensor(variance)
     lengthscale = np.exp(found.log_lengthscale) * x_scale
     if least.any():
@@ -157,7 +167,12 @@ def _starting_points(x: np.ndarray, count: int, random: np.random.Generator) -> 
 
 
 def _maximize_bound(
-    points: np.ndarray, x: np.ndarray, y: np.ndarray, max_iterations: int, shortest: np.ndarray
+    points: np.ndarray,
+    x: np.ndarray,
+    y: np.ndarray,
+    max_iterations: int,
+    shortest: np.ndarray,
+    largest: float,
 ) -> Parameters:
     width = x.shape[1]
     # Every row bears on a hyperparameter and few on a point, so their curvatures differ widely.
@@ -185,8 +200,8 @@ def _maximize_bound(
     varies = np.ptp(x, axis=0) > 0
     edges = np.stack([x.min(0), x.max(0)]) + [[-0.1], [0.1]] * (varies | ~varies.any())
     low, high = (np.broadcast_to(edge, points.shape) for edge in edges)
-    lower = Parameters(low, np.log(shortest), np.log(1e-6), np.log(1e-6), -10.0)
-    upper = Parameters(high, np.log(shortest.clip(1e3)), np.log(1e2), np.log(1e1), 10.0)
+    lower = Parameters(low, np.log(shortest), np.log(min(1e-6, largest)), np.log(1e-6), -10.0)
+    upper = Parameters(high, np.log(shortest.clip(1e3)), np.log(largest), np.log(1e1), 10.0)
     # Start where neighbouring points are well correlated, whatever their number and dimension.
     spacing = np.median(KDTree(points).query(points, k=2)[0][:, 1]) if len(points) > 1 else 1.0
     start = Parameters(points, np.full(width, np.log(2 * spacing)), 0.0, np.log(_START_NOISE), 0.0)
