@@ -153,8 +153,9 @@ def _fuse(
     if not len(local):
         return local, local.rows.long().split(sizes)
     fits = add_up([{name: reply[name] for name in ("scatter", "misfit")} for reply in replies])
-    # Points are copies within their own rows' spread, or where noise hides the difference.
-    radius = max(math.sqrt(fits["scatter"] / local.rows.sum()), 1 - float(local.share))
+    # Points are copies within the standard error of their place, or where noise hides their gap.
+    error = math.sqrt(fits["scatter"] * len(local)) / float(local.rows.sum())
+    radius = max(error, 1 - float(local.share))
     labels = match(local, sizes, radius, max_points, seed)
     between = _between_sites(local, noise)
     local = local.offset_by(between)
@@ -180,7 +181,6 @@ def _between_sites(local: FineLayer, noise: Tensor) -> Tensor:
         if not between and excess.mean() <= _CHANCE * excess.std() / len(held) ** 0.5:
             break
         # It adds to the held point's variance in full, and to each neighbour's by its weight.
-        between = (between + excess.mean() / (1 + given.weights.square().sum(1).mean())).clamp_min(
-            0
-        )
+        slope = 1 + given.weights.square().sum(1).mean()
+        between = (between + excess.mean() / slope).clamp_min(0)
     return between
