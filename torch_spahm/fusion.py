@@ -170,7 +170,8 @@ def fuse(
         seed: Orders the clients for the first pass. Global random state is not touched.
         device: Where the costs are built and the result lives. By default, where the atoms are.
         warm_start: An earlier fusion to start from. The clients need not be the same.
-        max_iterations: The most steps of one climb. A step refits and then tries every move.
+        max_iterations: The most steps of one climb. A step refits and then tries every move. The
+            logger ``torch_spahm.search`` shows each at the level DEBUG.
         num_atoms: How many global atoms there are to be, from the largest client's number of atoms
             up to the total. By default it is learned.
         restarts: How often to search again from far away, keeping the parts that come out better.
