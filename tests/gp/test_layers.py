@@ -10,7 +10,7 @@ from torch_spahm.gp._layers import rounds
 from torch_spahm.gp._layers.links import Classes, Warp
 from torch_spahm.gp._layers.own import Effects, Personal
 from torch_spahm.gp._layers.rounds import Learning
-from torch_spahm.gp._layers.shared import Rows
+from torch_spahm.gp._layers.shared import Rows, gram_of
 
 
 def sites(seed, link, sizes=(1, 4, 40, 75)):
@@ -120,3 +120,14 @@ def test_a_site_keeps_its_rows_only_if_their_neighbours_help():
         for own in (Effects.fit(model, old, "few"), Personal.read(Personal.fit(model, old).write()))
     )
     assert near < 0.7 * plain
+
+
+@pytest.mark.parametrize("size", [3, 96, 200])
+def test_a_gram_matrix_in_bands_is_the_plain_product(size):
+    random = torch.Generator().manual_seed(size)
+    design, weights, targets = (
+        torch.rand(shape, generator=random).double() for shape in ((40, size), (2, 40), (2, 40))
+    )
+    whole = torch.cat([design.expand(2, -1, -1), targets[..., None]], 2)
+    expected = torch.einsum("tn,tni,tnj->tij", weights, whole, whole)
+    assert_close(gram_of(design, weights, targets), expected)
