@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.model_selection import GridSearchCV
 
 from torch_spahm._column_moments import Moments
@@ -46,11 +46,8 @@ def _plain(
     training: Sequence[Rows], held_out: Sequence[Rows], encoding: Encoding, seed: int
 ) -> dict[str, list[np.ndarray]]:
     """Return the outputs of a penalised line and of boosted trees at each site."""
-    (x, y), (new, _) = (map(np.concatenate, zip(*r, strict=True)) for r in (training, held_out))
-    site, new_site = (
-        np.repeat(np.arange(len(each)), [len(rows.x) for rows in each])[:, None]
-        for each in (training, held_out)
-    )
+    old, new = _with_sites(training), _with_sites(held_out)
+    y = np.concatenate([rows.y for rows in training])
     classes = len(target_of(encoding).levels)
     # Both set rows of every class aside, to tune on.
     rarest = np.unique(y, return_counts=True)[1].min() if classes else len(y) // 2
@@ -58,27 +55,34 @@ def _plain(
     trees = (HistGradientBoostingClassifier if classes else HistGradientBoostingRegressor)(
         **options, random_state=seed
     )
-    marks, found = np.eye(len(training)), {}
-    old = np.hstack([x, marks[site[:, 0]]])
-    line = _logistic(old, y, seed) if classes else RidgeCV(np.logspace(-2, 4, 7))
+    some, found = np.random.default_rng(seed).permutation(len(y))[:_TUNING_ROWS], {}
+    line = (_logistic if classes else _ridge)(old[some], y[some])
     for name, model in {"linear": line, "trees": trees}.items():
         model.fit(old, y)
-        inputs = np.hstack([new, marks[new_site[:, 0]]])
         guesses = np.zeros((len(new), classes or 1))
         if classes:
-            guesses[:, model.classes_.astype(int)] = model.predict_proba(inputs)
+            guesses[:, model.classes_.astype(int)] = model.predict_proba(new)
         else:
-            guesses[:, 0] = model.predict(inputs)
+            guesses[:, 0] = model.predict(new)
         found[name] = np.split(guesses, np.cumsum([len(rows.x) for rows in held_out])[:-1])
     return found
 
 
-def _logistic(x: np.ndarray, y: np.ndarray, seed: int) -> LogisticRegression:
-    """Choose the penalty by cross-validation on a sample, if each class is in every fold."""
+def _with_sites(sites: Sequence[Rows]) -> np.ndarray:
+    """Stack the inputs, with a column that marks each site. Trees do worse with one category."""
+    marks = np.eye(len(sites))
+    return np.vstack([np.hstack([x, marks[[at] * len(x)]]) for at, (x, _) in enumerate(sites)])
+
+
+def _ridge(x: np.ndarray, y: np.ndarray) -> Ridge:
+    return Ridge(RidgeCV(np.logspace(-2, 4, 7)).fit(x, y).alpha_)
+
+
+def _logistic(x: np.ndarray, y: np.ndarray) -> LogisticRegression:
+    """Choose the penalty by cross-validation, if each class is in every fold."""
     line = LogisticRegression(max_iter=1000)
-    some = np.random.default_rng(seed).permutation(len(x))[:_TUNING_ROWS]
-    if np.unique(y[some], return_counts=True)[1].min() < _FOLDS:
+    if np.unique(y, return_counts=True)[1].min() < _FOLDS:
         return line
     penalties = {"C": np.logspace(-2, 2, 5)}
     search = GridSearchCV(line, penalties, scoring="neg_log_loss", cv=_FOLDS, refit=False)
-    return line.set_params(**search.fit(x[some], y[some]).best_params_)
+    return line.set_params(**search.fit(x, y).best_params_)
