@@ -175,8 +175,9 @@ def test_a_mapping_of_clients_is_refused():
         fuse(dict(enumerate(ATOMS)))
 
 
-def test_a_crowd_of_near_identical_atoms_is_matched():
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize("seed", range(10))
+def test_a_crowd_of_near_identical_atoms_is_matched(seed):
+    rng = np.random.default_rng(seed)
     truth = np.vstack([np.zeros((40, 8)), rng.normal(size=(40, 8))])
     assert fuse(rng.normal(truth, 0.01, (6, 80, 8))).counts.tolist() == [6] * 80
 

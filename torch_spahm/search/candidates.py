@@ -28,6 +28,7 @@ from torch_spahm.search.state import State
 USUAL_WIDTH = 8
 _MOST_CANDIDATES = 2**23
 _STRONG_GAIN = 5.0
+_ALIKE = 2 * _STRONG_GAIN
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def next_width(gains: Array, unmatched: Array, width: int) -> int:
 
     One more than any atom has use for is enough, and `USUAL_WIDTH` is plenty. But atoms that are
     `unmatched`, (N,), though all their candidates fit well are in a crowd, such as dead units form.
-    A single one turns up by chance wherever blocks overlap.
+    A single one turns up by chance wherever blocks overlap, so it must also fit them all alike.
     """
     most_useful, most_strong, crowded = map(int, fetch(*_most_used(gains, unmatched, width)))
     if width >= USUAL_WIDTH and crowded > 1:
@@ -114,19 +115,23 @@ def _most_used_loop(gains: Floats, unmatched: Flags, width: int) -> tuple[int, i
     most_useful = most_strong = crowded = 0
     for row in range(len(gains)):
         useful = strong = 0
+        best, worst = 0.0, np.inf
         for gain in gains[row]:
             useful += gain > 0
             strong += gain > _STRONG_GAIN
+            best, worst = max(best, gain), min(worst, gain if gain > _STRONG_GAIN else np.inf)
         most_useful, most_strong = max(most_useful, useful), max(most_strong, strong)
-        crowded += unmatched[row] & (strong >= width - 1)
+        crowded += (unmatched[row] & (strong >= width - 1)) * (1 + (best - worst < _ALIKE))
     return most_useful, most_strong, crowded
 
 
 @twin(_most_used_loop)
 def _most_used(gains: Tensor, unmatched: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the most useful and the most strong gains of any atom, and how many are crowded."""
+    """Return the most useful and the most strong gains of any atom, and the signs of a crowd."""
     strong = (gains > _STRONG_GAIN).sum(1)
-    return (gains > 0).sum(1).max(), strong.max(), (unmatched & (strong >= width - 1)).sum()
+    is_alike = gains.amax(1) - gains.where(gains > _STRONG_GAIN, np.inf).amin(1) < _ALIKE
+    crowded = (unmatched & (strong >= width - 1)) * (1 + is_alike.long())
+    return (gains > 0).sum(1).max(), strong.max(), crowded.sum()
 
 
 @compiled()
