@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import Array
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -53,6 +53,7 @@ def test_finite_real_arrays_decode_in_any_byte_and_memory_order(values, fortran)
 @given(
     st.lists(st.tuples(st.integers(0, 175), st.integers(0, 4), st.binary(max_size=4)), max_size=3)
 )
+@example(splices=[(69, 0, b"#")])  # the header then ends before its line does
 def test_spliced_payloads(splices):
     payload = Array(np.arange(6.0).reshape(3, 2)).data
     for at, removed, inserted in splices:

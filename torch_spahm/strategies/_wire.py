@@ -100,8 +100,8 @@ def read_client_id(config: Mapping[str, Any]) -> str | None:
 
 def _view(payload: bytes, limits: Limits, is_atoms: bool) -> np.ndarray:
     """View the payload in place. `numpy.load` would first allocate whatever the header claims."""
-    start = payload.find(b"\n", 12, _MAX_HEADER_BYTES) + 1
-    shape, fortran_order, dtype = _read_header(payload[:start])
+    end = payload.find(b"\n", 12, _MAX_HEADER_BYTES) + 1
+    shape, fortran_order, dtype, start = _read_header(payload[: end or _MAX_HEADER_BYTES])
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
         raise InputError(f"expected real numbers of at most 64 bits, got dtype {dtype}")
     # An array with no elements fits in any payload, however long its other sides are.
@@ -118,10 +118,11 @@ def _view(payload: bytes, limits: Limits, is_atoms: bool) -> np.ndarray:
 
 
 @lru_cache(256)  # every site sends the same, and parsing one takes longer than a small array
-def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """Return the shape, whether the order is Fortran's, the dtype, and where the values start."""
     stream = io.BytesIO(header)
     try:
-        return _HEADER_READERS[npy.read_magic(stream)](stream)
+        return *_HEADER_READERS[npy.read_magic(stream)](stream), stream.tell()
     except Exception as error:  # the header goes through Python's parser, which raises many kinds
         raise InputError("expected NumPy's .npy format, got an unreadable header") from error
 
