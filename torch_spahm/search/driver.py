@@ -68,7 +68,7 @@ class Search:
             if not refit or state is start:
                 return state
             fitted = state.refit(self.given)
-            # While a fit gains much, so will the next, at a tenth of the cost of a sweep.
+            # While a fit gains much, the next may too, and it costs no more than a sweep.
             is_far = fitted.log_joint > state.log_joint + drift(state)
             return fitted.refit(self.given) if is_far and fitted.likelihood.has_latents else fitted
 

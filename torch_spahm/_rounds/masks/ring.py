@@ -45,7 +45,6 @@ def streams(keys: Iterable[bytes], size: int) -> Iterator[np.ndarray]:
 
 
 def _negated(words: np.ndarray, where: np.ndarray) -> np.ndarray:
-    flipped = words ^ -where.astype(np.uint64)  # and then 1 is added
-    flipped[0] += where
-    flipped[1] += where & (words[0] == 0)
-    return flipped
+    negative = np.zeros_like(words)
+    subtract(negative, words)
+    return np.where(where, negative, words)

@@ -50,9 +50,9 @@ class Member:
     def __init__(self, vault: Vault, text: bytes) -> None:
         self._vault, self._text, self.roster = vault, text, Roster.read(text)
         cards = self.roster.cards
-        keys, own = [card.key for card in cards], CARD in vault and Card.read(vault[CARD])
-        if not own or own.key not in keys or cards[keys.index(own.key)] != own:
+        if CARD not in vault or (own := Card.read(vault[CARD])) not in cards:
             raise InputError("Expected this site's card on the server's roster, but it is not.")
+        keys = [card.key for card in cards]
         if keys != sorted(set(keys)):
             raise InputError("Expected a roster with each key once, in order.")
         self._place, self._digest = keys.index(own.key), hashlib.sha256(text).digest()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_spahm._arrays import Arrays
+from torch_spahm._moments import sum_by_label
 from torch_spahm.gp._layers.features import Features, Groups
 from torch_spahm.gp._layers.links import Classes, Link, Warp
 from torch_spahm.gp._layers.weights import Weights, posterior
@@ -58,8 +59,7 @@ class Ties(NamedTuple):
 
     def sums(self, values: Tensor) -> Tensor:
         """(..., N, K) to (..., G, K)."""
-        blank = values.new_zeros(*values.shape[:-2], len(self.sizes), values.shape[-1])
-        return blank.index_add_(-2, self.groups, values)
+        return sum_by_label(values.movedim(-2, 0), self.groups, len(self.sizes)).movedim(0, -2)
 
 
 @dataclass(frozen=True, eq=False)
